@@ -1,0 +1,1 @@
+"""One plain function per verb. The command line and the notebooks both call these."""

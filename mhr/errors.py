@@ -1,0 +1,19 @@
+"""The two ways that a command ends early on purpose, and their exit codes."""
+
+
+class UserError(Exception):
+    """A mistake in a flag, a config or a file. The message names the cause."""
+
+    exit_code = 2
+
+
+class RunError(Exception):
+    """A job that started and cannot go on, such as a full disk or a non-finite loss."""
+
+    exit_code = 1
+
+
+class Interrupted(RunError):
+    """The job saved its state after SIGTERM and is unfinished: the same command resumes it."""
+
+    exit_code = 75  # EX_TEMPFAIL

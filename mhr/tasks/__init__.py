@@ -1,0 +1,1 @@
+"""What a model is taught and asked: records to examples, predictions and scores."""

@@ -1,0 +1,1 @@
+"""Batches, the step, checkpoints and the loop. Nothing here knows which task it runs."""
