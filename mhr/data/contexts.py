@@ -1,0 +1,149 @@
+"""Which paragraphs a model may see: the choices of `data.context`.
+
+Every shuffle here is seeded by the record's id alone, so that runs with different training seeds
+are scored on the same inputs.
+"""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from ml_collections import ConfigDict
+
+from mhr.data.records import Answer, Paragraph, Record
+from mhr.data.text import holds_answer
+from mhr.errors import UserError
+
+CONTEXTS = ("none", "sentences", "paragraphs", "all", "pseudo_gold", "retrieved")
+
+
+def resolve_context(config: ConfigDict, records: Sequence[Record]) -> str:
+    """`data.context`, or the default for these records, which never involves retrieval."""
+    if config.data.context:
+        return _known(config.data.context)
+    with_text = [record for record in records if record.paragraphs]
+    if not with_text:
+        return "none"
+    return "paragraphs" if all(record.supporting for record in with_text) else "all"
+
+
+def apply_context(records: Sequence[Record], context: str, config: ConfigDict) -> list[Record]:
+    """The records with only the paragraphs that the model may see, and indexes that follow."""
+    if _known(context) == "none" or not records:
+        return [_keep(record, ()) for record in records]
+    if context in ("pseudo_gold", "retrieved"):
+        raise UserError(f"data.context={context} needs retrieval.corpus or retrieval.results.")
+    if not any(record.paragraphs for record in records):
+        raise UserError(
+            f"data.context={context} needs paragraphs, and these records have none. Use "
+            "data.context=none, or pseudo_gold or retrieved with retrieval.corpus."
+        )
+    if context == "all":
+        count = config.nene.distractors
+        return list(records) if count < 0 else _with_distractors(records, count)
+    kept = [_keep(record, _gold(record, f"data.context={context}")) for record in records]
+    return [_gold_sentences(record) for record in kept] if context == "sentences" else kept
+
+
+def covered(record: Record) -> bool:
+    """Whether each hop's evidence holds one of that hop's answers.
+
+    A hop that names no evidence, like a record without hops, is judged on all the paragraphs.
+    """
+    needs = [(hop.evidence, hop.answers) for hop in record.hops] or [((), record.answers)]
+    everything = range(len(record.paragraphs))
+    return all(
+        any(_holds(record.paragraphs[i], answers) for i in evidence or everything)
+        for evidence, answers in needs
+    )
+
+
+def _known(context: str) -> str:
+    if context not in CONTEXTS:
+        raise UserError(f"data.context is {context!r}; it must be one of {', '.join(CONTEXTS)}.")
+    return context
+
+
+def _holds(paragraph: Paragraph, answers: Sequence[Answer]) -> bool:
+    return holds_answer(paragraph.text, answers) or holds_answer(paragraph.title, answers)
+
+
+def _keep(record: Record, order: Sequence[int]) -> Record:
+    """The record with just these paragraphs, in this order."""
+    new = {old: index for index, old in enumerate(order)}
+    return replace(
+        record,
+        paragraphs=tuple(record.paragraphs[i] for i in order),
+        supporting=tuple(sorted((new[p], s) for p, s in record.supporting if p in new)),
+        hops=tuple(
+            replace(hop, evidence=tuple(new[p] for p in hop.evidence if p in new))
+            for hop in record.hops
+        ),
+    )
+
+
+def _gold(record: Record, needed_by: str) -> list[int]:
+    """The indexes of the paragraphs that hold a supporting fact or a hop's evidence."""
+    gold = {p for p, _ in record.supporting}.union(*(hop.evidence for hop in record.hops))
+    if record.paragraphs and not gold:
+        raise UserError(
+            f"{needed_by} needs supporting facts, and record {record.id} has none. "
+            "data.context=all takes the paragraphs as they are."
+        )
+    return sorted(gold)
+
+
+def _gold_sentences(record: Record) -> Record:
+    """Blanks the other sentences. A gold paragraph with no marked sentence stays whole."""
+    marked = set(record.supporting)
+    paragraphs = list(record.paragraphs)
+    for p in {p for p, _ in marked}:
+        sentences = enumerate(paragraphs[p].sentences)
+        kept = tuple(sentence if (p, s) in marked else "" for s, sentence in sentences)
+        paragraphs[p] = replace(paragraphs[p], sentences=kept)
+    return replace(record, paragraphs=tuple(paragraphs))
+
+
+def _with_distractors(records: Sequence[Record], count: int) -> list[Record]:
+    """Gold paragraphs among exactly `count` others. A larger count only adds to a smaller one's."""
+    pool = list({_topic(p): p for record in records for p in record.paragraphs}.values())
+    result = []
+    for record in records:
+        if not record.paragraphs:
+            result.append(record)
+            continue
+        rng = random.Random(record.id)
+        gold = _gold(record, "nene.distractors")
+        own = [i for i in range(len(record.paragraphs)) if i not in gold]
+        rng.shuffle(own)
+        order = gold + own[:count]
+        borrowed = _borrow(record, _shuffled(pool, rng), count - len(own))
+        if len(own) + len(borrowed) < count:
+            raise UserError(
+                f"nene.distractors is {count}, but these {len(records)} records can give record "
+                f"{record.id} only {len(own) + len(borrowed)}. Use more records or a lower count."
+            )
+        order += range(len(record.paragraphs), len(record.paragraphs) + len(borrowed))
+        rng.shuffle(order)
+        result.append(_keep(replace(record, paragraphs=record.paragraphs + borrowed), order))
+    return result
+
+
+def _topic(paragraph: Paragraph) -> str:
+    return paragraph.title or paragraph.text
+
+
+def _borrow(record: Record, others: Iterable[Paragraph], count: int) -> tuple[Paragraph, ...]:
+    """Up to `count` paragraphs on topics that the record lacks, so none repeats a gold one."""
+    topics = {_topic(p) for p in record.paragraphs}
+    fresh = (p for p in others if _topic(p) not in topics)
+    return tuple(p for _, p in zip(range(count), fresh, strict=False))
+
+
+def _shuffled(pool: Sequence[Paragraph], rng: random.Random) -> Iterator[Paragraph]:
+    """A lazy Fisher-Yates shuffle: taking k items costs k steps, whatever the pool's size."""
+    moved: dict[int, int] = {}
+    for i in range(len(pool)):
+        j = rng.randrange(i, len(pool))
+        yield pool[moved.get(j, j)]
+        moved[j] = moved.get(i, i)
