@@ -100,4 +100,23 @@ def _corpus_score(total: np.ndarray) -> np.ndarray:
 
 
 def _nltk_scores(pairs: Sequence[Pair]) -> dict[Pair, float]:
-    return {}
+    """NLTK's METEOR of each pair, or nothing without WordNet, as it would be another score."""
+    from nltk.stem import PorterStemmer
+    from nltk.translate.meteor_score import single_meteor_score
+
+    from mhr.metrics import wordnet
+
+    if (synonyms := wordnet.load()) is None:
+        _log.info(
+            "Leaving out meteor_nltk: it needs `python -m nltk.downloader wordnet` "
+            "or `apt-get install wordnet-base`."
+        )
+        return {}
+    stemmer = PorterStemmer()
+    stemmer.stem = functools.cache(stemmer.stem)
+    return {
+        (prediction, reference): single_meteor_score(
+            reference, prediction, stemmer=stemmer, wordnet=synonyms
+        )
+        for prediction, reference in pairs
+    }
