@@ -76,7 +76,14 @@ def _aligned(rows_a: Sequence[Row], rows_b: Sequence[Row]) -> tuple[list[Row], l
             f"A paired test needs the same questions in both runs, but {len(odd)} ids are in only "
             f"one, such as {min(odd)!r}."
         )
+    for key in a:
+        if _truth(a[key]) != _truth(b[key]):
+            raise UserError(f"A paired test needs the same references, but {key!r} has two.")
     return list(a.values()), [b[key] for key in a]
+
+
+def _truth(row: Row) -> tuple[str | None, list[str]]:
+    return row.get("reference"), [names[0] for names in row.get("gold", [])]
 
 
 def _p_value(observed: float, by_chance: np.ndarray) -> float:
