@@ -51,6 +51,8 @@ def match(answers: Sequence[str], gold: Gold) -> Match:
         return Match(False, 0.0)
     predicted = [normalize_answer(answer) for answer in answers]
     names = [[normalize_answer(name) for name in answer] for answer in gold]
+    if sorted(predicted) == sorted(answer[0] for answer in names):  # Common, and far cheaper.
+        return Match(True, 1.0)
     overlap = _best_pairing(_token_f1(predicted, names))
     exact = len(predicted) == len(names) == overlap and len(names) == _best_pairing(
         np.array([[text in answer for answer in names] for text in predicted])

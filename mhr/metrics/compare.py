@@ -36,7 +36,7 @@ def paired(
     swapped = statistics.weighted_sums(
         {key: totals_b[key] - totals_a[key] for key in keys}, lambda rng, n: rng.integers(2, size=n)
     )
-    results = {}
+    results: dict[str, dict[str, Any]] = {}
     for key in keys:
         score, sum_a, sum_b = a[key].score, totals_a[key].sum(0), totals_b[key].sum(0)
         difference = float(score(sum_a) - score(sum_b))

@@ -52,7 +52,7 @@ def _matches(row: Row) -> dict[str, Match]:
         "": (row["answers"], row["gold"]),
         **{f"hop{n}_": (hop["answers"], hop["gold"]) for n, hop in enumerate(hops, 1)},
         "chain_": (row.get("chain"), row["gold"]),
-        "intermediate_": (row.get("intermediate"), hops[0]["gold"]) if hops else (None, None),
+        "intermediate_": (row.get("intermediate"), hops[0]["gold"]) if hops else (None, []),
         "withheld_": (row.get("withheld"), row["gold"]),
     }
     return {name: match(given, gold) for name, (given, gold) in pairs.items() if given is not None}
@@ -93,7 +93,7 @@ def _buckets(rows: Sequence[Row], matches: Sequence[dict[str, Match]]) -> dict[s
     for row, found in zip(rows, matches, strict=True):
         if code := _bucket(found):
             by_hops[len(code)].append((row, code, found[""].exact))
-    buckets = {}
+    buckets: dict[str, Any] = {}
     for hops, cases in sorted(by_hops.items()):
         codes = {code for _, code, _ in cases}
         if hops <= _MOST_HOPS_LISTED:

@@ -37,7 +37,7 @@ def measure(
                 None if text is None else (split_words(text, tokenized), reference)
                 for text, reference in zip(texts, references, strict=True)
             ]
-    scores = {}
+    scores: dict[str, Statistic] = {}
     for prefix, pairs in systems.items():
         scores |= {prefix + key: bleu for key, bleu in overlap.bleu(pairs).items()}
         scores[f"{prefix}rouge_l"] = mean(pair and overlap.rouge_l(*pair) for pair in pairs)

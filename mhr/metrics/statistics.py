@@ -40,7 +40,7 @@ def summarize(
     statistics: Mapping[str, Statistic], rows: Sequence[Row], keep: Sequence[bool] | None = None
 ) -> dict[str, Any]:
     """`count`, each score that applies to a kept row, and their `intervals`."""
-    kept = np.arange(len(rows)) if keep is None else np.flatnonzero(keep)
+    kept = [i for i in range(len(rows)) if keep is None or keep[i]]
     groups = group_numbers([rows[i] for i in kept])
     totals = {key: group_totals(s.counts[kept], groups) for key, s in statistics.items()}
     totals = {key: total for key, total in totals.items() if total.any()}
@@ -77,7 +77,7 @@ def group_totals(counts: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 def can_resample(totals: np.ndarray) -> bool:
     """One group alone says nothing about the spread between groups."""
-    return np.count_nonzero(totals.any(-1)) > 1
+    return int(totals.any(-1).sum()) > 1
 
 
 def bootstrap_weights(rng: np.random.Generator, groups: int) -> np.ndarray:
