@@ -10,8 +10,9 @@ from dataclasses import replace
 
 from ml_collections import ConfigDict
 
-from mhr.data.records import Answer, Paragraph, Record
-from mhr.data.text import holds_answer
+from mhr.data import retrieval
+from mhr.data.records import Paragraph, Record
+from mhr.data.text import paragraph_holds
 from mhr.errors import UserError
 
 CONTEXTS = ("none", "sentences", "paragraphs", "all", "pseudo_gold", "retrieved")
@@ -32,7 +33,8 @@ def apply_context(records: Sequence[Record], context: str, config: ConfigDict) -
     if _known(context) == "none" or not records:
         return [_keep(record, ()) for record in records]
     if context in ("pseudo_gold", "retrieved"):
-        raise UserError(f"data.context={context} needs retrieval.corpus or retrieval.results.")
+        _need_passages(records, context, config)
+        return (_pseudo_gold if context == "pseudo_gold" else _retrieved)(records, config)
     if not any(record.paragraphs for record in records):
         raise UserError(
             f"data.context={context} needs paragraphs, and these records have none. Use "
@@ -53,7 +55,7 @@ def covered(record: Record) -> bool:
     needs = [(hop.evidence, hop.answers) for hop in record.hops] or [((), record.answers)]
     everything = range(len(record.paragraphs))
     return all(
-        any(_holds(record.paragraphs[i], answers) for i in evidence or everything)
+        any(paragraph_holds(record.paragraphs[i], answers) for i in evidence or everything)
         for evidence, answers in needs
     )
 
@@ -62,10 +64,6 @@ def _known(context: str) -> str:
     if context not in CONTEXTS:
         raise UserError(f"data.context is {context!r}; it must be one of {', '.join(CONTEXTS)}.")
     return context
-
-
-def _holds(paragraph: Paragraph, answers: Sequence[Answer]) -> bool:
-    return holds_answer(paragraph.text, answers) or holds_answer(paragraph.title, answers)
 
 
 def _keep(record: Record, order: Sequence[int]) -> Record:
@@ -147,3 +145,47 @@ def _shuffled(pool: Sequence[Paragraph], rng: random.Random) -> Iterator[Paragra
         j = rng.randrange(i, len(pool))
         yield pool[moved.get(j, j)]
         moved[j] = moved.get(i, i)
+
+
+def _need_passages(records: Sequence[Record], context: str, config: ConfigDict) -> None:
+    if not (config.retrieval.corpus or config.retrieval.results):
+        own = (
+            " These records have paragraphs of their own: data.context=paragraphs or all uses them."
+        )
+        raise UserError(
+            f"data.context={context} needs passages: set retrieval.corpus or retrieval.results."
+            + (own if any(record.paragraphs for record in records) else "")
+        )
+    for record in records:
+        if not record.question:
+            raise UserError(f"data.context={context} needs questions; record {record.id} has none.")
+
+
+def _retrieved(records: Sequence[Record], config: ConfigDict) -> list[Record]:
+    """The best passages for the question alone. Its hops see the same ones."""
+    best = retrieval.best_passages((record.question for record in records), config)
+    return [replace(_keep(r, ()), paragraphs=tuple(best[r.question])) for r in records]
+
+
+def _pseudo_gold(records: Sequence[Record], config: ConfigDict) -> list[Record]:
+    """Jiang et al.'s oracle book: each hop's pair of passages in random order, hop after hop."""
+    asked = [retrieval.hop_queries(record) for record in records]
+    for record, queries in zip(records, asked, strict=True):
+        if not all(answers for _, answers in queries):
+            raise UserError(
+                f"data.context=pseudo_gold chooses passages by the answers, and record {record.id} "
+                "lacks some. data.context=retrieved needs none."
+            )
+    pairs = retrieval.passage_pairs((query for queries in asked for query in queries), config)
+    result = []
+    for record, queries in zip(records, asked, strict=True):
+        rng = random.Random(record.id)
+        paragraphs: list[Paragraph] = []
+        evidence = []
+        for query in queries:
+            chosen = pairs[query]
+            evidence.append(tuple(range(len(paragraphs), len(paragraphs) + len(chosen))))
+            paragraphs += rng.sample(chosen, len(chosen))
+        hops = tuple(replace(hop, evidence=evidence[i]) for i, hop in enumerate(record.hops))
+        result.append(replace(record, paragraphs=tuple(paragraphs), supporting=(), hops=hops))
+    return result

@@ -1,4 +1,4 @@
-"""When two answers are the same, and when a text holds one."""
+"""Words and answers: when two answers are the same, and when a text holds one."""
 
 import functools
 import re
@@ -8,13 +8,15 @@ from collections.abc import Sequence
 
 import regex
 
-from mhr.data.records import Answer
+from mhr.data.records import Answer, Paragraph
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(?:a|an|the)\b")
 # Scripts written without spaces show no word boundary, so each of their letters is a token.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_TOKEN = regex.compile(rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+|\S", regex.V1)
+_RUN = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+"
+_TOKEN = regex.compile(rf"{_RUN}|\S", regex.V1)
+_WORD = regex.compile(rf"{_RUN}|[{_UNSPACED}]", regex.V1)
 
 
 def normalize_answer(answer: str) -> str:
@@ -37,6 +39,16 @@ def holds_answer(text: str, answers: Sequence[Answer]) -> bool:
         return False
     spaced = f" {' '.join(_TOKEN.findall(folded))} "
     return any(f" {' '.join(name)} " in spaced for name in likely)
+
+
+def paragraph_holds(paragraph: Paragraph, answers: Sequence[Answer]) -> bool:
+    """Whether the text or the title holds an answer, since a model reads both."""
+    return holds_answer(f"{paragraph.title} | {paragraph.text}", answers)
+
+
+def words(text: str) -> list[str]:
+    """The text's words in lower case, without punctuation."""
+    return _WORD.findall(_fold(text))
 
 
 def _fold(text: str) -> str:
