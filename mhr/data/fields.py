@@ -7,6 +7,7 @@ import math
 import numbers
 import re
 import reprlib
+import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -38,16 +39,16 @@ class Row:
         own = {str(key).strip().lower(): value for key, value in values.items()}
         if len(own) < len(values):
             raise UserError(f"{where}: two fields differ only in letter case: {list(values)}")
-        self._own_names, self._columns = list(own), columns
+        self._own_names, self.columns = list(own), columns
         self._values = {key: value for key, value in own.items() if key not in columns.values()}
-        self._values |= {field: own[name] for field, name in columns.items() if name in own}
+        self._values |= {field: own[key] for field, key in columns.items() if key in own}
 
     def __contains__(self, field: str) -> bool:
         return field in self._values
 
     def pick(self, *fields: str) -> str:
         """Which of a field's several names this row uses: a mapped one, else the first filled."""
-        mapped = [f for f in fields if f in self._columns and f in self]
+        mapped = [f for f in fields if f in self.columns and f in self]
         filled = [f for f in fields if self._values.get(f) not in (None, "")]
         return (mapped or filled or [f for f in fields if f in self] or list(fields))[0]
 
@@ -59,7 +60,7 @@ class Row:
             raise self.error(field, str(error)) from None
 
     def error(self, field: str, problem: str) -> UserError:
-        return UserError(f"{self.where}, field {self._columns.get(field, field)!r}: {problem}")
+        return UserError(f"{self.where}, field {self.columns.get(field, field)!r}: {problem}")
 
     def missing(self, field: str) -> UserError:
         if field in self:
@@ -67,12 +68,20 @@ class Row:
         return self.error(
             field,
             f"missing. The fields are {self._own_names!s:.200}; "
-            f"data.columns={field}=NAME reads it from another",
+            f"data.columns={field}=NAME reads it from another. A table's header must come first",
         )
 
 
 def text(value: Any) -> str:
-    """A scalar as stripped text. Null is empty, and true and false are yes and no."""
+    """A scalar as text in which what looks the same is the same: NFC, and no no-break space."""
+    written = name(value)
+    return (
+        written if written.isascii() else unicodedata.normalize("NFC", written).replace("\xa0", " ")
+    )
+
+
+def name(value: Any) -> str:
+    """A scalar as written, but stripped. Null is empty, and true and false are yes and no."""
     if isinstance(value, str):
         if len(value) > MAX_TEXT_CHARACTERS:
             raise Malformed(f"at most {MAX_TEXT_CHARACTERS:,} characters", len(value))
@@ -174,16 +183,17 @@ def answers(value: Any) -> tuple[Answer, ...]:
 def _answer(value: Any) -> Answer:
     if not isinstance(value, dict):
         return Answer(text(value))
-    name = member(value, "text", "answer", "value")
-    if isinstance(name, list):  # SQuAD lists several wordings of one answer.
-        first, *others = texts(name) or ("",)
+    wording = member(value, "text", "answer", "value")
+    if isinstance(wording, list):  # SQuAD lists several wordings of one answer.
+        first, *others = texts(wording) or ("",)
         return Answer(first, tuple(others))
-    return Answer(text(name) or text(value.get("answer_id")), texts(value.get("aliases")))
+    return Answer(text(wording) or text(value.get("answer_id")), texts(value.get("aliases")))
 
 
 def paragraphs(value: Any, title: str = "") -> tuple[Paragraph, ...]:
     """A string, in which a blank line ends a paragraph, or a list of paragraphs, titled or not."""
     value = nested(value)
+    entries: list[Any]
     if isinstance(value, dict) and not any(isinstance(v, list) for v in value.values()):
         entries = [value]
     elif isinstance(value, dict | list | tuple):
@@ -201,10 +211,10 @@ def paragraphs(value: Any, title: str = "") -> tuple[Paragraph, ...]:
 def _paragraph(value: Any, title: str) -> Paragraph:
     if isinstance(value, dict):
         body = member(value, "sentences", "text", "paragraph_text", "content")
-        title = text(member({"title": title} | value, "title"))
+        title = name(member({"title": title} | value, "title"))
     elif isinstance(value, list | tuple):
-        name, body = parts(value, ("title",), ("sentences",))
-        title = text(name)
+        heading, body = parts(value, ("title",), ("sentences",))
+        title = name(heading)
     else:
         body = value
     if isinstance(body, list | tuple):

@@ -27,7 +27,7 @@ MAX_ROW_CHARACTERS = 32_000_000
 _CHUNK = 1 << 20
 _DECOMPRESS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _WRAPPERS = ("Questions", "data")  # WebQSP, and many exports, put their list under one key.
-_SPACE = re.compile(r"[ \t\r\n]*")
+_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 
 
 def read_rows(path: PathLike) -> Rows:
@@ -59,7 +59,9 @@ def write_json(path: PathLike, value: Any) -> None:
 
 def _write(path: PathLike, lines: Iterable[str]) -> None:
     """Writes beside the target and renames, so that a reader sees the old file or the new one."""
-    target = epath.Path(path)
+    target = epath.Path(os.path.realpath(path) if os.path.islink(path) else path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UserError(f"cannot write {path}: it is a folder or a device, not a file")
     partial = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -67,6 +69,8 @@ def _write(path: PathLike, lines: Iterable[str]) -> None:
             for line in lines:
                 stream.write(f"{line}\n".encode())
         partial.replace(target)
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise UserError(f"cannot write {path}: {error}") from None
     finally:
         if partial.exists():
             partial.unlink()
@@ -123,6 +127,8 @@ def _table_rows(lines: Iterator[str], path: PathLike) -> Rows:
         if line.strip():
             break
     delimiter = max(",\t;|", key="".join(head).count)
+    if head and head[-1].strip("\n") == f"sep={delimiter}":  # Excel's hint.
+        head[-1] = "\n"
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     reader = csv.reader(
         itertools.chain(head, lines), delimiter=delimiter, skipinitialspace=True, strict=True
@@ -132,15 +138,16 @@ def _table_rows(lines: Iterator[str], path: PathLike) -> Rows:
     try:
         for cells in reader:
             position, start = f"line {start}", reader.line_num + 1
-            if not any(map(str.strip, cells)):
+            folded = [cell.strip("\ufeff").strip().lower() for cell in cells]
+            if not any(folded) or folded == header:  # Files joined by `cat` repeat their header.
                 continue
             if not header:
-                header = [cell.strip().lower() for cell in cells]
+                header = folded
                 if len(set(header) - {""}) < len(header) - header.count(""):
                     raise UserError(f"{path}, {position}: the header names a column twice")
                 # Unnamed columns on the left hold an index; on the right, they should hold nothing.
                 width = max(i for i, name in enumerate(header, 1) if name)
-            elif any(map(str.strip, cells[width:])):
+            elif any(folded[width:]):
                 raise UserError(
                     f"{path}, {position}: more cells than the header {header[:width]} names. "
                     f"Remove any title above the header, and quote cells that hold {delimiter!r}"
@@ -167,14 +174,17 @@ def _json_rows(text: IO[str], path: PathLike) -> Rows:
             raise UserError(f"{path}, {position}: expected a JSON object, not {value!r:.60}")
         return position, value
 
+    scanner.peek()
+    first_line = scanner.line
     while scanner.peek():
         if scanner.take("["):
             for value in scanner.items():
                 yield row(f"record {next(numbers)}", value)
             continue
+        is_first = scanner.line == first_line
         position, value = row(f"line {scanner.line}", scanner.value())
         wrapped = [value[key] for key in _WRAPPERS if isinstance(value.get(key), list)]
-        if wrapped and position == "line 1" and "question" not in value and not scanner.peek():
+        if wrapped and is_first and "question" not in value and not scanner.peek():
             yield from (row(f"record {next(numbers)}", item) for item in wrapped[0])
         else:
             yield position, value
@@ -253,4 +263,5 @@ class _JsonScanner:
     def _error(self, problem: str) -> UserError:
         near = self._window[self._at : self._at + 30]
         where = f"at {near!r}" if near else "at the end of the file"
-        return UserError(f"{self._path}, line {self.line}: {problem}, {where}")
+        hint = "" if ".json" in str(self._path) else ". A table's name must end in .csv or .tsv"
+        return UserError(f"{self._path}, line {self.line}: {problem}, {where}{hint}")

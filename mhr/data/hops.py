@@ -7,6 +7,7 @@ from typing import Any
 
 from mhr.data import fields
 from mhr.data.records import Answer, Hop, Record, SentenceId
+from mhr.data.text import holds_answer
 
 Template = tuple[str | int, ...]
 
@@ -98,7 +99,9 @@ def with_triples(record: Record, evidences: Any) -> Record:
     hops = []
     for i, (subject, relation, answer) in enumerate(triples):
         template = _template(in_words(f"#{i}" if i else subject, relation), i)
-        titled = [p for p in _gold(record) if _find(subject, record.paragraphs[p].title)]
+        titled = [
+            p for p in _gold(record) if holds_answer(record.paragraphs[p].title, [Answer(subject)])
+        ]
         answers = record.answers if i == len(triples) - 1 else (Answer(answer),)
         hops.append(Hop(template, answers, evidence=tuple(titled) or _holding(record, answers)))
     return replace(record, hops=tuple(hops))
@@ -106,7 +109,8 @@ def with_triples(record: Record, evidences: Any) -> Record:
 
 def with_subquestions(record: Record, first: Record, second: Record) -> Record:
     """Adds Tang et al.'s two hops, unless the second does not spell out the first's answer."""
-    bridge = _find(first.answers[0].text, second.question)
+    whole_words = rf"(?<!\w){re.escape(first.answers[0].text)}(?!\w)"
+    bridge = re.search(whole_words, second.question, re.IGNORECASE)
     if not bridge:
         return record
     template = (second.question[: bridge.start()], 0, second.question[bridge.end() :])
@@ -148,7 +152,7 @@ def _stating(record: Record, paragraph: int, answers: Sequence[Answer]) -> list[
     sentences = {
         (paragraph, i): s for i, s in enumerate(record.paragraphs[paragraph].sentences) if s
     }
-    return [i for i, s in sentences.items() if _holds(s, answers)][:1] or list(sentences)
+    return [i for i, s in sentences.items() if holds_answer(s, answers)][:1] or list(sentences)
 
 
 def _gold(record: Record) -> list[int]:
@@ -156,16 +160,7 @@ def _gold(record: Record) -> list[int]:
 
 
 def _holding(record: Record, answers: Sequence[Answer]) -> tuple[int, ...]:
-    return tuple(p for p in _gold(record) if _holds(record.paragraphs[p].text, answers))
-
-
-def _holds(text: str, answers: Iterable[Answer]) -> bool:
-    return any(_find(answer.text, text) for answer in answers)
-
-
-def _find(phrase: str, text: str) -> re.Match[str] | None:
-    """The phrase as whole words, in any letter case."""
-    return re.search(rf"(?<!\w){re.escape(phrase)}(?!\w)", text, re.IGNORECASE)
+    return tuple(p for p in _gold(record) if holds_answer(record.paragraphs[p].text, answers))
 
 
 def _names(answers: Iterable[Answer]) -> list[str]:

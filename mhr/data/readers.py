@@ -52,11 +52,11 @@ class Reader:
         number = str(len(self.loaded.records) + len(self.loaded.left_out) + 1)
         if "questionid" in row and "parses" in row:
             record = self._webqsp(row)
-            unusable = "" if record.answers else "no answer"
+            unusable = "no answer" if "answers" in self.required and not record.answers else ""
         else:
             record = self._record(row, number)
             unusable = self._check(row, record)
-        if unusable and self.labelled:
+        if unusable:
             self.loaded.left_out.append((record.id, unusable))
         else:
             self.loaded.records.append(record)
@@ -64,18 +64,20 @@ class Reader:
     def _record(self, row: Row, default_id: str) -> Record:
         """Plain records, and HotpotQA, 2Wiki and MuSiQue, which add fields to them."""
         name = {part: row.pick(*names) for part, names in FIELD_NAMES.items()}
-        title = row.get("title", fields.text)
+        title = row.get("title", fields.name)
         context = row.get(name["paragraphs"], functools.partial(fields.paragraphs, title=title))
         label = functools.partial(self._label, row)
 
         # Only the plural may spell a list in a cell: under "answer", "[1]" is an answer.
         unpack = fields.nested if name["answers"] == "answers" else lambda value: value
-        answers = label("answers", name["answers"], lambda v: fields.answers(unpack(v)), ())
-        aliases = label("", "answer_aliases", fields.texts, ())
+        answers: tuple[Answer, ...] = label(
+            "answers", name["answers"], lambda v: fields.answers(unpack(v)), ()
+        )
+        aliases: tuple[str, ...] = label("", "answer_aliases", fields.texts, ())
         if aliases and len(answers) == 1:
             answers = (Answer(answers[0].text, answers[0].aliases + aliases),)
         record = Record(
-            id=row.get(name["id"], fields.text) or default_id,
+            id=row.get(name["id"], fields.name) or default_id,
             question=label("question", "question", fields.text, ""),
             answers=answers,
             paragraphs=context,
@@ -109,10 +111,17 @@ class Reader:
         """Raises if a required part is missing; gives the reason if a sound row is of no use."""
         if self.labelled and row.get("answerable", fields.text).lower() in ("no", "false"):
             return "marked unanswerable"
+        # A misspelt column must not pass for an absent context. The published datasets that may
+        # share a run with a user's file are exempt from its mapping.
+        if self.labelled and not (self.loaded.records or record.supporting or record.hops):
+            for mapped in row.columns:
+                names = next((names for names in FIELD_NAMES.values() if mapped in names), [mapped])
+                if not any(name in row for name in names):
+                    raise row.missing(mapped)
         for part in self.required:
             if not getattr(record, part):
                 name = row.pick(*FIELD_NAMES.get(part, (part,)))
-                if part == "supporting" and name in row:
+                if part == "supporting" and self.labelled and name in row:
                     return "no supporting fact names a sentence"
                 raise row.missing(name)
         return ""
@@ -121,7 +130,7 @@ class Reader:
         """HotpotQA's [title, sentence index] pairs, a few of which name no sentence."""
         titled: dict[str, list[int]] = {}
         for p, paragraph in enumerate(context):
-            titled.setdefault(paragraph.title, []).append(p)
+            titled.setdefault(fields.text(paragraph.title), []).append(p)
         facts = set()
         for fact in fields.items(value):
             title, cited = fields.parts(fact, ("title",), ("sent_id",))
@@ -152,6 +161,5 @@ def _parsed(record: Record, parses: Any) -> Record:
             for answer in fields.items(fields.member(parse, "answers"))
         ]
         if answers := fields.answers(names):
-            sparql = fields.text(parse.get("Sparql")) or None
-            return replace(record, answers=answers, sparql=sparql)
+            return replace(record, answers=answers)
     return record

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -52,8 +52,25 @@ def load_source(
         loaded = _read(files.read_rows(source), source, config, required)
         if source.endswith("_ori.json") and set(LABELLED) <= set(required):
             _add_subquestions(loaded, source.removesuffix("ori.json"), config)
-    _rename_repeats(loaded)
+    if repeats := len(loaded.records) - len({record.id for record in loaded.records}):
+        loaded.records = with_distinct_ids(loaded.records)
+        loaded.repairs["repeated id renamed"] = repeats
     return loaded
+
+
+def with_distinct_ids(records: Sequence[Record]) -> list[Record]:
+    """Gives the second record with the id "a" the id "a~2", so that a join by id loses none."""
+    taken = {record.id for record in records}
+    seen: Counter[str] = Counter()
+    renamed = []
+    for record in records:
+        seen[record.id] += 1
+        if seen[record.id] > 1:
+            while (name := f"{record.id}~{seen[record.id]}") in taken:
+                seen[record.id] += 1
+            record = replace(record, id=name)
+        renamed.append(record)
+    return renamed
 
 
 def fingerprint(records: Iterable[Record]) -> str:
@@ -72,7 +89,7 @@ def _read(
     for position, values in rows:
         if isinstance(values, Record):
             reader.loaded.records.append(values)
-        elif not isinstance(values, Mapping):
+        elif not isinstance(values, dict):
             raise UserError(f"{source}, {position}: expected a dict or a Record: {values!r:.60}")
         elif reader.labelled and "compositionality_type" in values and "machine_question" in values:
             from mhr.data import cwq
@@ -121,7 +138,9 @@ def _tfds_rows(name: str, chosen: str, split: str) -> Iterable[Any]:
 
         splits = tfds.data_source(name)
     except ImportError as error:
-        raise UserError(f"tfds:{name} needs `pip install 'mhr[tfds]'`: {error}") from None
+        raise UserError(
+            f"tfds:{name} needs a package (mhr's tfds extra has most): {error}"
+        ) from None
     except (OSError, ValueError, tfds.download.DownloadError) as error:
         raise UserError(f"cannot load tfds:{name}: {str(error).splitlines()[0]}") from None
     return map(_plain, _choose(splits, f"tfds:{name}", chosen, split))
@@ -165,16 +184,3 @@ def _add_subquestions(loaded: Loaded, stem: str, config: ConfigDict) -> None:
     loaded.records = list(map(hops.with_subquestions, loaded.records, *subquestions))
     if unlinked := sum(not record.hops for record in loaded.records):
         loaded.repairs["hops dropped, as the second does not name the first's answer"] = unlinked
-
-
-def _rename_repeats(loaded: Loaded) -> None:
-    """Gives the second record with the id "a" the id "a~2", so that a join by id loses none."""
-    taken = {record.id for record in loaded.records}
-    seen: Counter[str] = Counter()
-    for i, record in enumerate(loaded.records):
-        seen[record.id] += 1
-        if seen[record.id] > 1:
-            while (name := f"{record.id}~{seen[record.id]}") in taken:
-                seen[record.id] += 1
-            loaded.records[i] = replace(record, id=name)
-            loaded.repairs["repeated id renamed"] += 1

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,68 +45,82 @@ def load_splits(
     for key in ("train_limit", "eval_limit"):
         if data[key] < 0:
             raise UserError(f"data.{key} is {data[key]}; it should be a count, or 0 for all")
-    notes = {
-        s: {"left_out": Counter[str](), "repairs": Counter[str]()}
-        for s in ("train", "valid", "eval")
-    }
-
-    def load(source: str, split: str) -> list[Record]:
-        if not source:
-            raise UserError(f"data.{split} names no source")
-        loaded = sources.load_source(source, config, split, required)
-        notes[split]["left_out"].update(reason for _, reason in loaded.left_out)
-        notes[split]["repairs"].update(loaded.repairs)
-        return _not_empty(loaded.records, f"data.{split} ({source})", notes[split]["left_out"])
-
-    def without_seeds(records: list[Record], held: Iterable[Record], split: str) -> list[Record]:
-        seeds = {record.seed for record in held if record.seed}
-        kept = [record for record in records if record.seed not in seeds]
-        notes["train"]["left_out"] += Counter({f"seed is in {split}": len(records) - len(kept)})
-        return kept
-
-    train: list[Record] = []
-    valid = load(data.valid, "valid") if data.valid and set(needed) != {"eval"} else []
+    loader = _Loader(config, required)
+    found: dict[str, list[Record]] = {}
     reads_train = "train" in needed or ("valid" in needed and not data.valid)
-    mixture = [(load(s, "train"), w) for s, w in parse_mixture(data.train)] if reads_train else []
-    # Training needs the eval records too, in order to leave their seeds out.
-    held_out = load(data.eval, "eval") if "eval" in needed or (reads_train and data.eval) else []
+    mixture = parse_mixture(data.train) if reads_train else []
+    parts = [loader.load(source, "train") for source, _ in mixture]
+
+    # Training needs the held-out records too, in order to leave their seeds out.
+    for split in ("eval", "valid"):
+        if data[split] and (reads_train or split in needed):
+            found[split] = loader.load(data[split], split)
+            parts = [loader.without_seeds(part, found[split], split) for part in parts]
+    if "eval" in needed:
+        if not data.eval:
+            raise UserError("data.eval names no source")
+        found["eval"] = _of_types(found["eval"], data.types)[: data.eval_limit or None]
 
     if reads_train:
-        # One file named as both train and eval is a test of fitting: it is reported, not emptied.
-        parts = [
-            records if records == held_out else without_seeds(records, held_out, "eval")
-            for records, _ in mixture
-        ]
-        if data.valid:
-            parts = [without_seeds(records, valid, "valid") for records in parts]
-        else:
-            pool = [record for records in parts for record in records]
+        pool = loader.not_empty([record for part in parts for record in part], data.train, "train")
+        if not data.valid:
             groups = _valid_groups(pool, data.valid_fraction, data.train_limit)
-            valid = [record for record in pool if record.group in groups]
-            parts = [[r for r in records if r.group not in groups] for records in parts]
-        for records, (_, weight) in zip(parts, mixture, strict=True):
-            train += _resample(records, math.ceil(len(records) * weight - 1e-9))
-        if not train and valid and not data.valid:
-            raise UserError(
-                f"data.train ({data.train}) has too few questions to spare one for validation. "
-                "Add more, or set data.valid"
-            )
-        _not_empty(train, f"data.train ({data.train})", notes["train"]["left_out"])
-        train = _resample(train, min(len(train), data.train_limit or len(train)))
+            found["valid"] = sources.with_distinct_ids([r for r in pool if r.group in groups])
+            parts = [[r for r in part if r.group not in groups] for part in parts]
+        train = [
+            record
+            for part, (_, weight) in zip(parts, mixture, strict=True)
+            for record in _resample(part, max(round(len(part) * weight), bool(part)))
+        ]
+        count = min(len(train), data.train_limit or len(train))
+        found["train"] = sources.with_distinct_ids(_resample(train, count))
 
-    found = {"train": train, "valid": valid}
+    found = {split: found[split] for split in needed}
+    report: dict[str, Any] = {s: loader.report(s, len(records)) for s, records in found.items()}
     if "eval" in needed:
-        found["eval"] = _of_types(held_out, data.types)[: data.eval_limit or None]
-    report: dict[str, Any] = {
-        split: {"records": len(found[split]), **{k: dict(v) for k, v in notes[split].items()}}
-        for split in needed
-    }
-    for split in needed:
-        for reason, count in (notes[split]["left_out"] + notes[split]["repairs"]).items():
-            _log.info("data.%s: %s (%d)", split, reason, count)
-    if "eval" in needed:
-        report["overlap"] = {s: _overlap(found[s], found["eval"], s) for s in needed if s != "eval"}
-    return Splits(**{split: found[split] for split in needed}, report=report)
+        report["overlap"] = {s: _overlap(found[s], found["eval"], s) for s in found if s != "eval"}
+    return Splits(**found, report=report)
+
+
+class _Loader:
+    """Loads sources, and counts by split what was left out or repaired."""
+
+    def __init__(self, config: ConfigDict, required: Collection[str]):
+        self._config, self._required = config, required
+        self._left_out: dict[str, Counter[str]] = defaultdict(Counter)
+        self._repairs: dict[str, Counter[str]] = defaultdict(Counter)
+
+    def load(self, source: str, split: str) -> list[Record]:
+        if not source:
+            raise UserError(f"data.{split} lacks a source: it is empty, or has a comma too many")
+        loaded = sources.load_source(source, self._config, split, self._required)
+        self._left_out[split].update(reason for _, reason in loaded.left_out)
+        self._repairs[split].update(loaded.repairs)
+        return self.not_empty(loaded.records, source, split)
+
+    def not_empty(self, records: list[Record], source: str, split: str) -> list[Record]:
+        if not records:
+            why = f"; left out: {dict(self._left_out[split])}" if self._left_out[split] else ""
+            raise UserError(f"data.{split} ({source}) is empty: it has no usable records{why}")
+        return records
+
+    def without_seeds(
+        self, train: list[Record], held_out: list[Record], split: str
+    ) -> list[Record]:
+        if train == held_out:  # One file named twice is a test of fitting, reported as overlap.
+            return train
+        seeds = {record.seed for record in held_out if record.seed}
+        kept = [record for record in train if record.seed not in seeds]
+        self._left_out["train"] += Counter({f"its seed is in {split}": len(train) - len(kept)})
+        return kept
+
+    def report(self, split: str, records: int) -> dict[str, Any]:
+        left_out, repairs = dict(self._left_out[split]), dict(self._repairs[split])
+        for reason, count in left_out.items():
+            _log.info("data.%s: %d left out: %s", split, count, reason)
+        for repair, count in repairs.items():
+            _log.info("data.%s: %s (%d)", split, repair, count)
+        return {"records": records, "left_out": left_out, "repairs": repairs}
 
 
 def parse_mixture(mixture: str) -> list[tuple[str, float]]:
@@ -144,13 +158,6 @@ def _exists(path: str) -> bool:
         return False
 
 
-def _not_empty(records: list[Record], what: str, left_out: Counter[str]) -> list[Record]:
-    if not records:
-        why = f"; left out: {dict(left_out)}" if left_out else ""
-        raise UserError(f"{what} is empty: it has no usable records{why}")
-    return records
-
-
 def _valid_groups(records: Sequence[Record], fraction: float, limit: int) -> set[str]:
     """Whole groups, in the order of their hashes, until they hold the fraction of the records."""
     if not 0 < fraction < 1:
@@ -158,10 +165,15 @@ def _valid_groups(records: Sequence[Record], fraction: float, limit: int) -> set
     # The world's single facts all stay in training: a closed book has no other way to learn them.
     sizes = Counter(r.group for r in records if not (r.generated and r.single_hop))
     sizes = sizes or Counter(r.group for r in records)
+    if len(sizes) < 2:
+        raise UserError(
+            "data.train has one question, or one seed, and cannot spare it for validation. "
+            "Add more, or set data.valid"
+        )
     wanted = min(fraction * min(sizes.total(), limit or math.inf), MAX_VALID_RECORDS)
     groups: set[str] = set()
     for group in sorted(sizes, key=lambda name: hashlib.sha256(name.encode()).digest()):
-        if groups and (wanted <= 0 or len(groups) == len(sizes) - 1):
+        if wanted <= 0 or len(groups) == len(sizes) - 1:
             break
         groups.add(group)
         wanted -= sizes[group]
@@ -174,14 +186,14 @@ def _resample(records: Sequence[Record], count: int) -> list[Record]:
 
 
 def _of_types(records: list[Record], types: str) -> list[Record]:
-    wanted = {name.strip() for name in types.split(",")} - {""}
-    present = {record.type for record in records} - {""}
+    wanted = {name.strip() for name in types.lower().split(",")} - {""}
+    present = {record.type.lower() for record in records} - {""}
     if unknown := wanted - present:
         raise UserError(
             f"data.types: data.eval has no question of type {', '.join(sorted(unknown))}; "
             f"its types are: {', '.join(sorted(present)) or 'none'}"
         )
-    return [record for record in records if not wanted or record.type in wanted]
+    return [record for record in records if not wanted or record.type.lower() in wanted]
 
 
 def _overlap(seen: Iterable[Record], held_out: Sequence[Record], split: str) -> int:

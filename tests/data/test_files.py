@@ -1,0 +1,148 @@
+import bz2
+import csv
+import gzip
+import json
+import lzma
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mhr.data import files
+from mhr.errors import UserError
+
+ROWS = [
+    {"question": 'Who said "a, b; c"?', "answer": "007"},
+    {"question": "Где\nэто? 你好", "answer": "NA"},
+]
+QUICK = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=6,
+)
+
+
+def rows_of(path):
+    return [row for _, row in files.read_rows(path)]
+
+
+def save(folder, name, content):
+    path = folder / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+@QUICK
+@given(
+    st.lists(st.fixed_dictionaries({"v": VALUES}), max_size=4), st.integers(1, 40), st.booleans()
+)
+def test_streamed_json_equals_the_standard_library(tmp_path_factory, rows, chunk, escape):
+    folder = tmp_path_factory.getbasetemp()
+    lines = "\n".join(json.dumps(row, ensure_ascii=escape) for row in rows)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "_CHUNK", chunk)
+        for content in lines, json.dumps(rows, indent=1), json.dumps({"data": rows}):
+            assert rows_of(save(folder, "rows.json", content)) == rows
+
+
+def test_a_json_list_cut_anywhere_is_refused(tmp_path):
+    whole = json.dumps(ROWS)
+    for end in range(1, len(whole)):
+        with pytest.raises(UserError, match=r"cut\.json, line 1: not valid JSON"):
+            rows_of(save(tmp_path, "cut.json", whole[:end]))
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_tables_as_spreadsheets_save_them(tmp_path, delimiter, ending):
+    path = tmp_path / "my questions.CSV"
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        header = ["Question ", "ANSWER", ""]
+        first, second = ([*row.values(), ""] for row in ROWS)
+        file.write(f"sep={delimiter}{ending}")
+        writer = csv.writer(file, delimiter=delimiter, lineterminator=ending)
+        writer.writerows([header, first, [], ["", "", ""], header, second])
+    assert list(files.read_rows(path)) == [("line 3", ROWS[0]), ("line 7", ROWS[1])]
+
+
+@pytest.mark.parametrize(("suffix", "library"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_compressed_files(tmp_path, suffix, library):
+    packed = library.compress(b"question,answer\nWho?,007\n")
+    assert rows_of(save(tmp_path, f"a.csv.{suffix}", packed)) == [
+        {"question": "Who?", "answer": "007"}
+    ]
+    with pytest.raises(UserError, match="cannot read"):
+        rows_of(save(tmp_path, f"cut.csv.{suffix}", packed[:-9]))
+
+
+def test_parquet(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    assert rows_of(tmp_path / "a.parquet") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"a": 1}\n\n{"a": }\n', "line 3: not valid JSON"),
+        ("a.json", '[{"a": 1}, 2]', "record 2: expected a JSON object"),
+        ("a.json", '{"a":' + "[" * 100_000, "nested too deeply"),
+        ("a.json", '{"a":' + "1" * 5_000 + "}", "too many digits"),
+        ("a.txt", "question,answer\n", r"must end in \.csv"),
+        ("a.csv", "My title\nquestion,answer\n", "line 2: .*title above the header"),
+        ("a.csv", "question,answer,\nWho, then?,me\n", "line 2: more cells"),
+        ("a.csv", 'question,answer\n"Who?,me\nWhy?,so\n', "line 2: .*quote"),
+        ("a.csv", "answer,Answer\n", "names a column twice"),
+        ("a.csv", "question\nCafé?".encode("cp1252"), "not UTF-8"),
+        ("a.parquet", "question\n", "not a readable Parquet file"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_broken_file_is_named_with_the_cause(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        rows_of(save(tmp_path, name, content))
+
+
+def test_a_missing_file_and_a_folder(tmp_path):
+    with pytest.raises(UserError, match="no such file"):
+        files.read_lines(tmp_path / "absent.txt")
+    with pytest.raises(UserError, match="directory"):
+        rows_of(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "row"), [("a.jsonl", '{{"a": "{}"}}\n'), ("a.csv", "{}\n")])
+def test_the_size_limit_is_on_a_row_and_not_on_the_file(tmp_path, monkeypatch, name, row):
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 200)
+    monkeypatch.setattr(csv, "field_size_limit", lambda _: None)
+    assert len(rows_of(save(tmp_path, name, "".join(row.format(i) for i in range(500))))) >= 499
+    with pytest.raises(UserError, match="over 200 characters"):
+        rows_of(save(tmp_path, name, row.format("x" * 300)))
+
+
+def test_lines_stay_aligned(tmp_path):
+    path = save(tmp_path, "a.txt", "\ufeffone\r\n\r\ntwo\u2028still two\x0c\n")
+    assert files.read_lines(path) == ["one", "", "two\u2028still two\x0c"]
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    path = tmp_path / "new folder" / "out.jsonl"
+    files.write_jsonl(path, ROWS)
+    with pytest.raises(TypeError):
+        files.write_jsonl(path, [ROWS[1], {"bad": object()}])
+    assert rows_of(path) == ROWS
+    assert "你好" in path.read_text(encoding="utf-8")
+    assert list(path.parent.iterdir()) == [path]
+    files.write_json(path, ROWS[0])
+    assert json.loads(path.read_bytes()) == ROWS[0]
+
+
+def test_a_write_goes_through_a_link_and_refuses_what_is_no_file(tmp_path):
+    real = save(tmp_path, "real.jsonl", "")
+    (tmp_path / "link.jsonl").symlink_to(real)
+    files.write_jsonl(tmp_path / "link.jsonl", ROWS)
+    assert rows_of(real) == ROWS
+    for path in tmp_path, real / "inside.jsonl":
+        with pytest.raises(UserError, match="cannot write"):
+            files.write_jsonl(path, ROWS)
