@@ -56,12 +56,14 @@ def split_composition(query: str, bridge: str) -> Split:
     phrase = body[start : start + length]
     if not _is_path(phrase, "?c") or _is_variable(phrase[-2]):
         raise MalformedQuery("no triple describes the bridge ?c")
+    if "?c" in head + tail:
+        raise MalformedQuery("the bridge ?c is selected or sorted by")
     rest = _without(body, phrase)
     if "?c" not in rest:
         raise MalformedQuery("nothing is asked about the bridge ?c")
     return Split(
         _select(_replace(phrase, "?c", "?x")),
-        _write(_replace([*head, "{", *rest, "}", *tail], "?c", _term(bridge))),
+        _write([*head, "{", *_replace(rest, "?c", _term(bridge)), "}", *tail]),
         _write([*head, "{", *body, "}", *tail]),
     )
 

@@ -142,6 +142,7 @@ def test_builders_at_the_same_time_build_each_shard_once(config, monkeypatch):
     [
         ({"corpus": "missing.tsv"}, "", "missing.tsv is not one"),
         ({}, "id\ttext\ttitle\n", "holds no passages"),
+        ({}, "id\ttext\ttitle\n1\t\tOnly a title\n", "holds no passages"),
         ({}, "id\tbody\n1\tHello\n", "line 2: a passage's field 'text'"),
         ({"passages": 0}, "", "at least 1"),
         ({"results": "results.json"}, "", "one or the other"),

@@ -18,7 +18,7 @@ Query = tuple[str, tuple[Answer, ...]]
 
 def best_passages(questions: Iterable[str], config: ConfigDict) -> dict[str, list[Paragraph]]:
     """Each question's top `retrieval.passages`, best first."""
-    ranking = _rank(questions, "passages", config)
+    ranking = rank(questions, "passages", config)
     return {q: [ranking.passages[n] for n in numbers] for q, numbers in ranking.numbers.items()}
 
 
@@ -28,7 +28,7 @@ def passage_pairs(queries: Iterable[Query], config: ConfigDict) -> dict[Query, l
     The choice is kept on disk, since making it reads up to `depth` scattered passages a query.
     """
     distinct = sorted(set(queries), key=ascii)
-    ranking = _rank((question for question, _ in distinct), "depth", config)
+    ranking = rank((question for question, _ in distinct), "depth", config)
 
     def write(out: Path) -> None:
         pairs = [_pair(ranking, *query) for query in distinct]
@@ -56,7 +56,8 @@ def export_queries(records: Iterable[Record], path: files.PathLike) -> int:
     return len(accepted)
 
 
-def _rank(questions: Iterable[str], count_key: str, config: ConfigDict) -> store.Ranking:
+def rank(questions: Iterable[str], count_key: str, config: ConfigDict) -> store.Ranking:
+    """Each question's best passages, as many as the key `retrieval.<count_key>` says."""
     settings, count = config.retrieval, config.retrieval[count_key]
     if count < 1:
         raise UserError(f"retrieval.{count_key} must be at least 1, not {count}.")

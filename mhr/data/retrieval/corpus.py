@@ -58,7 +58,7 @@ def _read(path: Path) -> Iterator[tuple[str, str]]:
     empty = True
     for position, row in files.read_rows(path):
         title, text = store.title_and_text(row, f"{path}, {position}")
-        if text or title:
+        if text:
             empty = False
             yield title, text
     if empty:
