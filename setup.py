@@ -1,6 +1,6 @@
 from setuptools import find_packages, setup
 
-TEST = ["hypothesis", "pytest", "pytest-xdist"]
+TEST = ["bm25s", "hypothesis", "pandas", "pytest", "pytest-xdist", "sacrebleu"]
 
 setup(
     name="mhr",
@@ -13,9 +13,9 @@ setup(
     entry_points={"console_scripts": ["mhr = mhr.main:run"]},
     install_requires=[
         "absl-py",
-        "bm25s",
         "datasets",
         "etils[epath]",
+        "filelock",
         "flax>=0.12",
         "ftfy",
         "huggingface_hub",
@@ -28,11 +28,15 @@ setup(
         "optax",
         "orbax-checkpoint>=0.12",
         "psutil",
+        "pyarrow",
         "pyoxigraph",
+        "PyStemmer",
+        "regex",
         "rich",
         "safetensors",
         "scipy",
         "sentencepiece",
+        "sentencex",
         "tensorboardX",
         "tokenizers",
         "transformers>=5",

@@ -1,6 +1,39 @@
 """Every key and its default. Other configs start from this one; docs/configuration.md explains."""
 
+from math import inf
+
 from ml_collections import ConfigDict
+
+from mhr.errors import UserError
+
+CHOICES = {
+    "model.dtype": ("bfloat16", "float32"),  # T5 overflows in float16.
+    "data.context": ("", "none", "sentences", "paragraphs", "all", "pseudo_gold", "retrieved"),
+    "train.optimizer": ("adamw", "adafactor"),
+    "train.schedule": ("constant", "linear", "cosine", "cosine_restarts"),
+    "qa.setting": ("default", "s_nl", "concat", "sm_sparql", "combo", "sm_nl"),
+    "qa.format": ("plain", "unifiedqa", "rag"),
+    "qa.encoder": ("joint", "set"),
+    "nene.encoder": ("joint", "set"),
+    "nene.order_loss": ("none", "positive", "easy", "hard"),
+    "nene.shuffle": ("paragraphs", "sentences"),
+}
+
+RANGES = {
+    "model.dropout": (0, 1),
+    "model.max_target_length": (2, inf),
+    "train.batch_size": (1, inf),
+    "train.cycles": (1, inf),
+    "train.label_smoothing": (0, 1),
+    "mesh.fsdp": (-1, inf),
+    "mesh.tensor": (1, inf),
+    "decode.beams": (1, 65),
+    "decode.max_new_tokens": (0, 16385),
+    "decode.length_penalty": (-10, 10),
+    "decode.temperature": (0.01, inf),
+    "nene.distractors": (-1, inf),
+}
+"""The least value, and the first that is too large. Any other number is at least 0."""
 
 
 def get_config() -> ConfigDict:
@@ -62,6 +95,8 @@ def get_config() -> ConfigDict:
                 "max_new_tokens": 0,
                 "length_penalty": 1.0,
                 "batch_size": 0,
+                "samples": 0,
+                "temperature": 0.8,
             },
             "qa": {
                 "setting": "sm_nl",
@@ -82,4 +117,11 @@ def get_config() -> ConfigDict:
                 "distractors": -1,
             },
         }
-    )
+    ).lock()
+
+
+def choose(variant: str, *known: str) -> str:
+    """Checks the argument after a config's name."""
+    if variant and variant not in known:
+        raise UserError(f"this config has no variant {variant!r}; it has {', '.join(known)}")
+    return variant

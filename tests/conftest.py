@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "1")
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +12,26 @@ def real_data():
     if not os.environ.get("MHR_TEST_DATA"):
         pytest.skip("set MHR_TEST_DATA to a folder of real datasets")
     return Path(os.environ["MHR_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def world():
+    """Records of the generated world, with their gold paragraphs."""
+    from mhr.config import load_config
+    from mhr.data.contexts import apply_context
+    from mhr.data.sources import load_records
+
+    config = load_config("base", {"world.entities": 300, "world.train": 120})
+    return apply_context(load_records("world", config, "train"), "paragraphs", config)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, world):
+    """Folders of a tiny T5 and a tiny BART with random weights, by family."""
+    from mhr.models.untrained import SIZES, write_untrained
+
+    texts = [r.question for r in world] + [p.text for r in world for p in r.paragraphs]
+    folders = {family: str(tmp_path_factory.mktemp(family)) for family in ("t5", "bart")}
+    for family, folder in folders.items():
+        write_untrained(folder, SIZES[f"{family}-tiny"], texts)
+    return folders

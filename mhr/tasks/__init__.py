@@ -1,1 +1,1 @@
-"""What a model is taught and asked: records to examples, predictions and scores."""
+"""Tasks: records to examples, the loss, how to predict and what to score."""

@@ -1,0 +1,3 @@
+from mhr.main import run
+
+run()

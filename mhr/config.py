@@ -1,0 +1,126 @@
+"""Finds a config, applies overrides to it, and checks every value before any work starts."""
+
+import copy
+import difflib
+import importlib
+import math
+import os
+import pkgutil
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mhr import configs
+from mhr.configs import base
+from mhr.errors import UserError
+from mhr.plugins import load_object
+
+_PATHS = ("task", "model.name", "data.train", "data.valid", "data.eval", "cwq.", "retrieval.")
+_NOT_PATHS = ("", "qa", "nene", "world")
+
+
+def shipped() -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules(configs.__path__))
+
+
+def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """`spec` is a shipped config's name or a Python file's path, then an optional `:argument`."""
+    name, argument = split_spec(spec)
+    if name in shipped():
+        get_config = importlib.import_module(f"{configs.__name__}.{name}").get_config
+    elif name.endswith(".py"):
+        get_config = load_object(f"{name}:get_config")
+    else:
+        raise UserError(f"--config={spec} is neither a .py file nor one of {', '.join(shipped())}")
+    if argument and not get_config.__code__.co_argcount:
+        raise UserError(f"--config={spec}: {name} takes no argument")
+    try:
+        made = get_config(argument) if argument else get_config()
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"--config={spec}: {error}") from error
+    return override(with_defaults(made.to_dict()), overrides or {})
+
+
+def split_spec(spec: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(.*\.py|[^:]*)(?::(.*))?", spec, re.DOTALL)
+    assert match
+    return match[1], match[2] or ""
+
+
+def with_defaults(values: Mapping[str, Any]) -> ConfigDict:
+    """A config from nested values. Keys that they lack take their defaults."""
+    config = base.get_config().unlock()
+    config.update(values)
+    return config.lock()
+
+
+def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        nested = isinstance(value, ConfigDict | Mapping)
+        flat |= flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return flat
+
+
+def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
+    """A checked copy with these dotted keys changed. Text is read as the key's own type."""
+    config, known = copy.deepcopy(config), flatten(config)
+    for key, value in overrides.items():
+        if key not in known:
+            raise UserError(f"--config.{key} is not a config key{suggest(key, known)}")
+        typed = _read(key, value, known[key]) if isinstance(value, str) else value
+        config.update_from_flattened_dict({key: typed})
+    for problem in _problems(flatten(config)):
+        raise UserError(problem)
+    return config
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), 1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def with_absolute_paths(config: ConfigDict) -> ConfigDict:
+    """So that a run folder can be used from any working directory."""
+    changed = {}
+    for key, value in flatten(config).items():
+        if key.startswith(_PATHS) and isinstance(value, str) and value not in _NOT_PATHS:
+            plugin = re.fullmatch(r"(py:)?(.*\.py)(:\w+)", value)
+            before, path, after = plugin.groups("") if plugin else ("", value, "")
+            if os.path.exists(path):
+                changed[key] = before + os.path.abspath(path) + after
+    return override(config, changed)
+
+
+def _read(key: str, text: str, current: Any) -> Any:
+    truth = {"true": True, "1": True, "false": False, "0": False}
+    readers: dict[type, tuple[Callable[[str], Any], str]] = {
+        bool: (lambda text: truth[text.lower()], "true or false"),
+        int: (int, "a whole number"),
+        float: (float, "a number"),
+    }
+    read, wanted = readers.get(type(current), (str, "text"))
+    try:
+        return read(text)
+    except (KeyError, ValueError):
+        raise UserError(f"--config.{key} is {text!r}; it should be {wanted}") from None
+
+
+def _problems(flat: Mapping[str, Any]) -> Iterator[str]:
+    for key, choices in base.CHOICES.items():
+        if flat[key] not in choices:
+            yield f"{key} is {flat[key]!r}; it should be one of {', '.join(filter(None, choices))}"
+    for key, default in flatten(base.get_config()).items():
+        if type(default) in (int, float):
+            low, high = base.RANGES.get(key, (0, math.inf))
+            if not low <= flat[key] < high:
+                below = f" and below {high:g}" if high < math.inf else ""
+                yield f"{key} is {flat[key]}; it should be at least {low:g}{below}"
+    if flat["mesh.fsdp"] == 0:
+        yield "mesh.fsdp is 0; it should be a number of devices, or -1 for all"
+    try:
+        re.compile(flat["train.freeze"])
+    except re.error as error:
+        yield f"train.freeze is not a regular expression: {error}"

@@ -1,0 +1,73 @@
+"""The encoder's side of generation: distinct segments in, their states out, in few shapes."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from mhr.models.architecture import Architecture
+from mhr.models.backend import on_cpu
+from mhr.models.packing import Rows, fit, round_up, standard_size
+from mhr.models.seq2seq import Weights, bind
+from mhr.models.sharding import batch_shards, to_devices, to_host
+
+Tokens = tuple[int, ...]
+
+WORTH_A_SHAPE = 20_000
+"""Another compilation must save about so many tokens of padding."""
+
+
+def choose_sizes(lengths: Iterable[int]) -> dict[int, int]:
+    """The padded size for each length. A size with few members joins the next one up."""
+    lengths = sorted(lengths, reverse=True)
+    sizes: dict[int, int] = {}
+    size = 0
+    for rank, length in enumerate(lengths):
+        own = standard_size(length)
+        if not size or (size - own) * (len(lengths) - rank) > WORTH_A_SHAPE:
+            size = own
+        sizes.setdefault(length, size)
+    return sizes
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def encode_rows(arch: Architecture, weights: Weights, rows: Rows) -> Array:
+    return bind(arch, weights).encode(rows).astype(arch.dtype)
+
+
+class Encoder:
+    """Encodes any of the segments that it was told to expect, packed into rows."""
+
+    def __init__(
+        self, arch: Architecture, weights: Weights, mesh: Mesh, expected: Iterable[Tokens]
+    ) -> None:
+        self._encode = functools.partial(encode_rows, arch, weights)
+        self._mesh = mesh
+        lengths = list(map(len, expected))
+        self._sizes = choose_sizes(lengths)
+        # A CPU is fastest while a call's activations stay in its cache.
+        most = (1024 if on_cpu() else 16384) * batch_shards(mesh)
+        self.tokens_per_call = min(most, standard_size(sum(lengths)))
+
+    def __call__(self, segments: Iterable[Tokens]) -> dict[Tokens, np.ndarray]:
+        states: dict[Tokens, np.ndarray] = {}
+        ordered = sorted(segments, key=len)
+        for size, members in itertools.groupby(ordered, lambda s: self._sizes[len(s)]):
+            states |= self._encode_packed(list(members), size)
+        return states
+
+    def _encode_packed(self, segments: Sequence[Tokens], size: int) -> dict[Tokens, np.ndarray]:
+        per_call = round_up(max(self.tokens_per_call // size, 1), batch_shards(self._mesh))
+        starts, count = fit(list(map(len, segments)), size)
+        rows = Rows.empty(round_up(count, per_call), size)
+        places = [rows.put((row,), at, s) for s, (row, at) in zip(segments, starts, strict=True)]
+        calls = [
+            self._encode(to_devices(Rows(*(x[row : row + per_call] for x in rows)), self._mesh))
+            for row in range(0, count, per_call)
+        ]
+        states = np.concatenate(to_host(calls))
+        return {segment: states[place] for segment, place in zip(segments, places, strict=True)}

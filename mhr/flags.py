@@ -1,0 +1,104 @@
+"""The command line's verbs and their flags."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from absl.flags import argparse_flags
+
+from mhr.config import shipped, suggest
+from mhr.errors import UserError
+from mhr.launch import options as launch_options
+
+OVERRIDE = "--config."
+SHORTHANDS = {
+    "beams": "decode.beams",
+    "max_new_tokens": "decode.max_new_tokens",
+    "samples": "decode.samples",
+    "dtype": "model.dtype",
+}
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "config": {"help": f"a .py file or one of {', '.join(shipped())}; then an optional :argument"},
+    "workdir": {"help": "the run folder"},
+    "step": {"default": "best", "help": "best (the default), latest, all or a number"},
+    "model": {"help": "a hub id, a model's folder or a run folder"},
+    "input": {"help": "the file to read"},
+    "output": {"help": "where to write"},
+    "predictions": {"help": "lines of text, or JSON lines with `id` and `prediction`"},
+    "references": {"help": "lines of text, or a dataset file"},
+    "tokenized": {"action": "store_true", "help": "the text is already split into words"},
+    "profile": {"action": "store_true", "help": "write a trace of three steps for TensorBoard"},
+    **{name: {"help": f"short for {OVERRIDE}{key}"} for name, key in SHORTHANDS.items()},
+}
+
+VERBS = {
+    "train": (
+        "train, evaluate and checkpoint; run it again to resume",
+        "config workdir",
+        "profile",
+    ),
+    "eval": ("score a run's checkpoint, or a pretrained model", "", "workdir config step"),
+    "predict": (
+        "answer questions, write questions or continue text",
+        "model input output",
+        "step beams max_new_tokens samples dtype",
+    ),
+    "prepare": ("write the examples as the model will see them", "config output", ""),
+    "score": ("score any system's output", "predictions references", "tokenized"),
+    "export": ("write a folder that transformers loads", "workdir output", "step"),
+    "launch": ("start any other verb on many hosts: launch FLAGS -- VERB FLAGS", "", ""),
+}
+"""Each verb's summary, its required flags and its optional ones."""
+
+CONFIGURED = ("train", "eval", "predict", "prepare")
+
+
+class _Parser(argparse_flags.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(inherited_absl_flags=None, allow_abbrev=False, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see `{self.prog} --help`)")
+
+
+def _parsers() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
+    top = _Parser(prog="mhr", description="Multi-hop reasoning with T5 and BART.")
+    verbs = top.add_subparsers(dest="verb", required=True, metavar="VERB")
+    parsers: dict[str, argparse.ArgumentParser] = {}
+    for verb, (summary, required, optional) in VERBS.items():
+        epilog = f"{OVERRIDE}KEY=VALUE sets any config key." if verb in CONFIGURED else None
+        parsers[verb] = verbs.add_parser(verb, help=summary, description=summary, epilog=epilog)
+        for name in f"{required} {optional}".split():
+            parsers[verb].add_argument(f"--{name}", required=name in required, **_FLAGS[name])
+    parsers["predict"].add_argument("--task", required=True, choices=("qa", "qg", "text"))
+    parsers["score"].add_argument("--task", required=True, choices=("qa", "qg"))
+    launch_options.add_arguments(parsers["launch"])
+    return top, parsers
+
+
+def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any], dict[str, str]]:
+    """The verb, its flags, and the config keys that are overridden."""
+    own, overrides, extra = [], {}, {}
+    words = iter(arguments)
+    for word in words:
+        if word == "--" and arguments[0] == "launch":
+            extra["command"] = list(words)
+        elif word.startswith(OVERRIDE) and arguments[0] in CONFIGURED:
+            key, equals, value = word.removeprefix(OVERRIDE).partition("=")
+            overrides[key] = value if equals else next(words, "--")
+            if not equals and overrides[key].startswith("--"):
+                raise UserError(f"{word} needs a value, as in {word}=VALUE")
+        else:
+            own.append(word)
+    top, parsers = _parsers()
+    if own and own[0] in parsers:  # A misspelt flag is named before the one that it leaves missing.
+        known = parsers[own[0]]._option_string_actions
+        for name in (word.partition("=")[0] for word in own if word.startswith("--")):
+            if name not in known and " " not in name:
+                raise UserError(f"mhr {own[0]} has no flag {name}{suggest(name, known)}")
+    flags = vars(top.parse_args(own)) | extra
+    for name, key in SHORTHANDS.items():
+        if (value := flags.pop(name, None)) is not None:
+            overrides[key] = value
+    return flags.pop("verb"), flags, overrides

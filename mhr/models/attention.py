@@ -1,0 +1,49 @@
+"""Masked attention with an additive bias, and T5's relative bias."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mhr.models.backend import MASKED, matmul, on_cpu
+from mhr.models.cpu_attention import attend_by_head
+from mhr.models.dropout import Dropout
+
+FEW_QUERIES = 16  # As in a decoding step, where a loop over the heads would not pay.
+
+
+def attend(
+    q: Array, k: Array, v: Array, mask: Array, bias: Array | None, dropout: Dropout, dtype: str
+) -> Array:
+    """Shapes: q [batch, heads, Q, d]; k, v [batch, heads, K, d]; mask [batch, Q or 1, K];
+    bias [heads, Q or 1, K]. The softmax is in float32, since T5's logits are not scaled."""
+    if on_cpu() and dtype == "bfloat16" and q.shape[2] > FEW_QUERIES:
+        return attend_by_head(q, k, v, mask, bias, dropout)
+    logits = matmul(q, k, dtype, transposed=True)
+    if bias is not None:
+        logits += bias
+    weights = jax.nn.softmax(jnp.where(mask[:, None], logits, MASKED))
+    return matmul(dropout(weights), v, dtype)
+
+
+def relative_buckets(offsets: np.ndarray, buckets: int, reach: int, causal: bool) -> np.ndarray:
+    """T5's bucket for each key position minus query position: exact when near, then by log."""
+    if causal:
+        first, distance = np.zeros_like(offsets), np.maximum(-offsets, 0)
+    else:
+        buckets //= 2
+        first, distance = (offsets > 0) * buckets, np.abs(offsets)
+    exact = buckets // 2
+    share = np.log(np.maximum(distance, exact) / exact) / np.log(reach / exact)
+    far = np.minimum(exact + (share * (buckets - exact) + 1e-6).astype(int), buckets - 1)
+    return first + np.where(distance < exact, distance, far)
+
+
+def toeplitz(diagonals: Array) -> Array:
+    """From [heads, 2n] values at offsets -n to n - 1, the [heads, n, n] matrix of key minus query.
+
+    Tiling and reshaping has a sum for its gradient, where indexing would have a slow scatter.
+    """
+    heads, n = diagonals.shape[0], diagonals.shape[1] // 2
+    tiled = jnp.tile(diagonals, n)[:, n : n + n * (2 * n - 1)]
+    return tiled.reshape(heads, n, 2 * n - 1)[:, :, :n]

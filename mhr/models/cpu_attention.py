@@ -1,0 +1,74 @@
+"""Attention for a CPU in bfloat16, one head at a time.
+
+All heads' weights at once overflow the cache, and every pass over them then waits for memory.
+As in FlashAttention, the backward pass computes them again instead of keeping them.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mhr.models.backend import MASKED, cpu_dot, cpu_outer
+from mhr.models.dropout import Dropout
+
+
+def _logits(q: Array, k: Array, mask: Array, bias: Array | None) -> Array:
+    logits = cpu_dot(q, k, transposed=True)
+    return jnp.where(mask, logits if bias is None else logits + bias, MASKED)
+
+
+def _kept(weights: Array, dropout: Dropout) -> Array:
+    return jnp.where(dropout.keep(weights.shape), weights, 0) if dropout.rate else weights
+
+
+def _forward(
+    q: Array, k: Array, v: Array, mask: Array, bias: Array | None, dropout: Dropout
+) -> tuple[Array, Any]:
+    def head(inputs: Any) -> tuple[Array, Array]:
+        q, k, v, bias, index = inputs
+        logits = _logits(q, k, mask, bias)
+        top = logits.max(-1, keepdims=True)
+        weights = jnp.exp(logits - top)
+        total = weights.sum(-1, keepdims=True)
+        out = cpu_dot(_kept(weights, dropout.fork(index)), v) / (total * (1 - dropout.rate))
+        return out, top + jnp.log(total)
+
+    heads = (*(x.astype(jnp.bfloat16).swapaxes(0, 1) for x in (q, k, v)), bias)
+    inputs = (*heads, jnp.arange(q.shape[1]))
+    out, log_total = jax.lax.map(head, inputs)
+    return out.swapaxes(0, 1), (inputs, out, log_total, mask, dropout)
+
+
+def _backward(saved: Any, g: Array) -> tuple[Any, ...]:
+    *by_head, mask, dropout = saved
+
+    def head(inputs: Any) -> tuple[Array, Array, Array, Array | None]:
+        (q, k, v, bias, index), out, log_total, g = inputs
+        weights = jnp.exp(_logits(q, k, mask, bias) - log_total)
+        kept = _kept(weights, dropout.fork(index))
+        mean = (g * out).sum(-1, keepdims=True)
+        g /= 1 - dropout.rate
+        d_logits = weights * (_kept(cpu_dot(g, v, transposed=True), dropout.fork(index)) - mean)
+        d_bias = None if bias is None else _sum_rows(d_logits)
+        return cpu_dot(d_logits, k), cpu_outer(d_logits, q), cpu_outer(kept, g), d_bias
+
+    *d_inputs, d_bias = jax.lax.map(head, (*by_head, g.swapaxes(0, 1)))
+    return *(x.swapaxes(0, 1) for x in d_inputs), None, d_bias, None
+
+
+def _sum_rows(x: Array) -> Array:
+    """A few additions fuse into one pass, where a reduction over the first axis does not."""
+    return sum(x[1:], x[0]) if len(x) <= 16 else x.sum(0)
+
+
+@jax.custom_vjp
+def attend_by_head(
+    q: Array, k: Array, v: Array, mask: Array, bias: Array | None, dropout: Dropout
+) -> Array:
+    """`attention.attend` gives the shapes."""
+    return _forward(q, k, v, mask, bias, dropout)[0]
+
+
+attend_by_head.defvjp(_forward, _backward)

@@ -1,0 +1,186 @@
+"""The two ways in which NENE shows a record to the model: `joint`, as published, and `set`."""
+
+import abc
+import collections
+import itertools
+import random
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
+
+from ml_collections import ConfigDict
+
+from mhr.data.records import Answer, Record, SentenceId
+from mhr.data.text import holds_answer
+from mhr.metrics.answers import join_answers
+from mhr.tasks.examples import Prompt, Segment, View
+
+RANK = "select relevant document indexes:"
+GENERATE = "generate question:"
+
+
+class Layout(abc.ABC):
+    """One record in one order. It never looks at the supporting facts or at the question."""
+
+    ranker: Prompt
+    labels: dict[SentenceId, str]  # What the ranker writes to name each sentence.
+
+    def __init__(self, record: Record, config: ConfigDict, rng: random.Random | None) -> None:
+        """With `rng`, the documents are shuffled."""
+        self.record, self.config = record, config
+        self.answer = join_answers(answer.text for answer in record.answers)
+        self.sentences = [
+            [(p, s) for s, text in enumerate(paragraph.sentences) if text]
+            for p, paragraph in enumerate(record.paragraphs)
+        ]
+        self.sentences = list(filter(None, self.sentences))
+        if rng:
+            rng.shuffle(self.sentences)
+
+    @abc.abstractmethod
+    def generator(self, selected: Collection[SentenceId]) -> Prompt: ...
+
+    @abc.abstractmethod
+    def selection_text(self, selected: Collection[SentenceId]) -> str:
+        """The ranker's target."""
+
+    @abc.abstractmethod
+    def views(
+        self, segments: list[Segment], anchor: list[SentenceId], negatives: list[list[SentenceId]]
+    ) -> list[View]:
+        """Anchor, positive and negatives. Adds to `segments` any that they need."""
+
+    def parse(self, text: str) -> list[SentenceId]:
+        """The sentences that the ranker named, without what is malformed, repeated or unknown."""
+        by_key = {_key(label): sentence for sentence, label in self.labels.items()}
+        return self._canonical({by_key[key] for key in self._keys(text) if key in by_key})
+
+    def _keys(self, text: str) -> Iterable[str]:
+        return map(_key, text.split(";"))
+
+    def _canonical(self, selected: Collection[SentenceId]) -> list[SentenceId]:
+        """An order that depends on the texts alone, with the answer's paragraph last."""
+        answers = [Answer(answer.text) for answer in self.record.answers]
+
+        def place(p: int) -> tuple[bool, str, tuple[str, ...]]:
+            paragraph = self.record.paragraphs[p]
+            return holds_answer(paragraph.text, answers), paragraph.title, paragraph.sentences
+
+        places = {p: place(p) for p in {p for p, _ in selected}}
+        return sorted(selected, key=lambda sentence: (places[sentence[0]], sentence))
+
+    def _text(self, sentence: SentenceId) -> str:
+        return self.record.paragraphs[sentence[0]].sentences[sentence[1]]
+
+    def _listed(self, sentences: Sequence[SentenceId], numbered: bool = False) -> tuple[str, ...]:
+        """The sentences, with a title wherever the paragraph changes."""
+        titled = self.config.nene.shuffle == "paragraphs"
+        pieces, previous = [], None
+        for number, sentence in enumerate(sentences, 1):
+            title = self.record.paragraphs[sentence[0]].title
+            if titled and title and sentence[0] != previous:
+                pieces.append(f"{title}:")
+            pieces.append(f"[{number}] " * numbered + self._text(sentence))
+            previous = sentence[0]
+        return tuple(pieces)
+
+    def _head(self, task: str) -> str:
+        return f"{task} answer: {self.answer}, context:"
+
+    def _ranker(self, segments: Iterable[Segment], prefix: str = "") -> Prompt:
+        labels = tuple(self.labels.values()) if self.config.nene.constrained else None
+        return Prompt(tuple(segments), prefix, labels)
+
+
+class Joint(Layout):
+    """All documents in one input, named by their positions. Each view is encoded anew."""
+
+    def __init__(self, record: Record, config: ConfigDict, rng: random.Random | None) -> None:
+        super().__init__(record, config, rng)
+        self.order = list(itertools.chain(*self.sentences))
+        if config.nene.shuffle == "sentences":
+            (rng or random.Random(record.id)).shuffle(self.order)
+        self.labels = {sentence: f"{n};" for n, sentence in enumerate(self.order, 1)}
+        self.ranker = self._ranker([self._numbered(self.order)], prefix="indexes:")
+
+    def _numbered(self, sentences: Collection[SentenceId]) -> Segment:
+        listed = self._listed([s for s in self.order if s in sentences], numbered=True)
+        return Segment(self._head(RANK), listed)
+
+    def generator(self, selected: Collection[SentenceId]) -> Prompt:
+        rest = ("documents:", *self._listed(self.order)) if self.config.nene.documents else ()
+        return Prompt(
+            (Segment(self._head(GENERATE), self._listed(self._canonical(selected)) + rest),)
+        )
+
+    def selection_text(self, selected: Collection[SentenceId]) -> str:
+        return " ".join(self.labels[sentence] for sentence in self.order if sentence in selected)
+
+    def _keys(self, text: str) -> Iterable[str]:
+        return re.findall("[0-9]+", text)
+
+    def views(
+        self, segments: list[Segment], anchor: list[SentenceId], negatives: list[list[SentenceId]]
+    ) -> list[View]:
+        # The ranker's input is the essential sentences among all the others: it is the positive.
+        views: list[View] = []
+        for sentences in (anchor, self.labels, *negatives):
+            if sentences and (segment := self._numbered(sentences)) not in segments:
+                segments.append(segment)
+            views.append(((segments.index(segment), None),) if sentences else ())
+        return views
+
+
+class Set(Layout):
+    """Each paragraph encoded once and by itself, its sentences named by title and number, so that
+    no order of the paragraphs can change a result. The views pool the same states."""
+
+    def __init__(self, record: Record, config: ConfigDict, rng: random.Random | None) -> None:
+        super().__init__(record, config, rng)
+        titles = [paragraph.title.replace(";", ",") for paragraph in record.paragraphs]
+        counts = collections.Counter[str]()  # Paragraphs of one title share a run of numbers.
+        numbers = {}
+        for sentence in self._canonical(list(itertools.chain(*self.sentences))):
+            counts[key := _key(titles[sentence[0]])] += 1
+            numbers[sentence] = counts[key]
+        self.labels = {s: f"{titles[s[0]]} [{n}];".lstrip() for s, n in numbers.items()}
+        self.paragraphs = [
+            Segment(
+                f"answer: {self.answer}, title: {titles[own[0][0]]}, context:",
+                tuple(f"[{numbers[sentence]}] {self._text(sentence)}" for sentence in own),
+            )
+            for own in self.sentences
+        ]
+        self.ranker = self._ranker(self.paragraphs, prefix="select:")
+
+    def _chosen(self, selected: Collection[SentenceId]) -> Segment:
+        return Segment(self._head(GENERATE), self._listed(self._canonical(selected)))
+
+    def generator(self, selected: Collection[SentenceId]) -> Prompt:
+        rest = self.paragraphs if self.config.nene.documents else ()
+        return Prompt((self._chosen(selected), *rest))
+
+    def selection_text(self, selected: Collection[SentenceId]) -> str:
+        # The answer's paragraph is the easier to find, so it comes first and leads to the other.
+        runs = itertools.groupby(self._canonical(selected), lambda sentence: sentence[0])
+        return " ".join(self.labels[s] for run in reversed([list(r) for _, r in runs]) for s in run)
+
+    def views(
+        self, segments: list[Segment], anchor: list[SentenceId], negatives: list[list[SentenceId]]
+    ) -> list[View]:
+        indexes = [segments.index(paragraph) for paragraph in self.paragraphs]
+        places = {
+            sentence: (index, piece)
+            for index, own in zip(indexes, self.sentences, strict=True)
+            for piece, sentence in enumerate(own)
+        }
+        pooled = [tuple(places[s] for s in sentences) for sentences in (places, *negatives)]
+        return [((segments.index(self._chosen(anchor)), None),), *pooled]
+
+
+def _key(label: str) -> str:
+    """What is left of a label after any tokenizer's round trip."""
+    return "".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(";")
+
+
+LAYOUTS: dict[str, type[Joint | Set]] = {"joint": Joint, "set": Set}

@@ -1,0 +1,186 @@
+"""NENE: one model ranks sentences, writes questions, and learns an order-agnostic encoding."""
+
+import collections
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from ml_collections import ConfigDict
+
+from mhr.data.records import Record, SentenceId
+from mhr.decoding.generate import Memo
+from mhr.errors import UserError
+from mhr.models.seq2seq import Weights
+from mhr.tasks import losses
+from mhr.tasks.examples import Example, Segment, Target
+from mhr.tasks.generation import Generate
+from mhr.tasks.layouts import LAYOUTS, Layout
+from mhr.tasks.losses import Batch
+from mhr.tasks.task import Row, Task
+from mhr.tasks.tokenizing import TokenExample
+
+NEGATIVES = {"none": 0, "positive": 0, "easy": 1, "hard": 2}
+"""How many negatives each row of the paper's Table 3 uses."""
+
+RANKER_TOKENS = 256
+CHUNK_CHARACTERS = 2_000_000
+"""So much text is ranked and then asked about, while its encoder states are held."""
+
+
+class Nene(Task):
+    headline = ("rouge_l", "ranker_f1")
+
+    def __init__(self, config: ConfigDict) -> None:
+        super().__init__(config)
+        self.terms = {"gen": 1.0, "rank": config.nene.alpha, "order": config.nene.beta}
+        self._orders = config.nene.order_loss != "none"
+
+    def _layout(self, record: Record, rng: random.Random | None = None) -> Layout:
+        layout = LAYOUTS[self.config.nene.encoder](record, self.config, rng)
+        if not layout.labels:
+            raise UserError(f"NENE needs a context, and record {record.id} has no sentence")
+        return layout
+
+    def items(self, records: Sequence[Record]) -> Sequence[Record]:
+        for record in records:
+            if not any(paragraph.text for paragraph in record.paragraphs):
+                self._layout(record)
+        if not any(record.supporting for record in records):
+            raise UserError("NENE learns from supporting facts, and these records have none")
+        return records
+
+    def example(self, item: Record, rng: random.Random | None) -> Example:
+        layout, essential = self._layout(item, rng), list(item.supporting)
+        lessons = [("gen", layout.generator(essential), item.question)]
+        if essential:
+            lessons.append(("rank", layout.ranker, layout.selection_text(essential)))
+        segments: list[Segment] = list(dict.fromkeys(s for _, p, _ in lessons for s in p.segments))
+        targets = [
+            Target(term, text, tuple(map(segments.index, prompt.segments)), prompt.prefix)
+            for term, prompt, text in lessons
+        ]
+        views = []
+        if rng and essential and self._orders:
+            count = NEGATIVES[self.config.nene.order_loss]
+            negatives = draw_negatives(essential, list(layout.labels), rng)[:count]
+            if any(negatives) or not count:
+                views = layout.views(segments, essential, negatives)
+        return Example(item.id, "nene", tuple(segments), tuple(targets), tuple(views))
+
+    def eval_examples(self, records: Sequence[Record]) -> list[Example]:
+        return [self.example(record, None) for record in records]
+
+    def counts(self, example: TokenExample) -> collections.Counter[str]:
+        return super().counts(example) + collections.Counter(order=example.has_views)
+
+    def encoder_sums(self, weights: Weights, batch: Batch, states: Array) -> dict[str, Array]:
+        if not self._orders:
+            return {}
+        negatives = NEGATIVES[self.config.nene.order_loss]
+        pooled, present = losses.pool(batch, states, 2 + negatives)
+        anchor, positive = pooled[:, :, 0], pooled[:, :, 1]
+        if negatives:
+            margin = self.config.nene.margin
+            each = losses.triplet_loss(anchor, positive, pooled[:, :, 2:], present[..., 2:], margin)
+        else:
+            each = losses.cosine_distance(anchor, positive)
+        return {"order": jnp.where(batch.has_views, each, 0).sum()}
+
+    def predict(self, records: Sequence[Record], generate: Generate) -> list[Row]:
+        return [row for chunk in _chunks(records) for row in self._rows(chunk, generate, ())]
+
+    def evaluate(self, records: Sequence[Record], generate: Generate) -> list[Row]:
+        controls = ("random", "empty", "shuffled") if self.config.nene.controls else ()
+        return self._labelled_rows(records, generate, ("oracle", *controls))
+
+    def validate(self, records: Sequence[Record], generate: Generate) -> dict[str, Any]:
+        return self.score(self._labelled_rows(records, generate, ()), meteor=False)
+
+    def score(self, rows: Sequence[Row], meteor: bool = True) -> dict[str, Any]:
+        from mhr.metrics import qg
+
+        return qg.summarize(rows, meteor=meteor)
+
+    def _labelled_rows(
+        self, records: Sequence[Record], generate: Generate, variants: Sequence[str]
+    ) -> list[Row]:
+        rows = [row for chunk in _chunks(records) for row in self._rows(chunk, generate, variants)]
+        for record, row in zip(records, rows, strict=True):
+            row |= {"group": record.group, "type": record.type, "reference": record.question}
+            if record.supporting:
+                row["supporting"] = _named(record, record.supporting)
+        return rows
+
+    def _rows(
+        self, records: Sequence[Record], generate: Generate, variants: Sequence[str]
+    ) -> list[Row]:
+        """Ranks, then asks. A variant asks again with another S, or in another order."""
+        memo: Memo | None = {} if self.config.nene.encoder == "set" else None
+
+        def rank(layouts: list[Layout]) -> list[list[SentenceId]]:
+            prompts = [layout.ranker for layout in layouts]
+            texts = generate(prompts, "ranking", memo=memo, limit=RANKER_TOKENS, greedy=True)
+            return [layout.parse(text) for layout, text in zip(layouts, texts, strict=True)]
+
+        layouts = [self._layout(record) for record in records]
+        rows, jobs = [], []
+        for record, layout, chosen in zip(records, layouts, rank(layouts), strict=True):
+            row = {"id": record.id, "prediction": "", "answer": layout.answer}
+            texts = [record.paragraphs[p].sentences[s] for p, s in chosen]
+            rows.append(row | {"selected": _named(record, chosen), "sentences": texts})
+            jobs.append((rows[-1], "prediction", layout.generator(chosen)))
+            for variant, other in _other_selections(record, layout, len(chosen), variants):
+                jobs.append((rows[-1], f"{variant}_prediction", layout.generator(other)))
+        if "shuffled" in variants:
+            layouts = [self._layout(r, random.Random(f"shuffled {r.id}")) for r in records]
+            for row, layout, chosen in zip(rows, layouts, rank(layouts), strict=True):
+                row["shuffled_selected"] = _named(layout.record, chosen)
+                jobs.append((row, "shuffled_prediction", layout.generator(chosen)))
+
+        texts = generate([prompt for _, _, prompt in jobs], "asking", memo=memo)
+        for (row, key, _), text in zip(jobs, texts, strict=True):
+            row[key] = text
+        if count := self.config.decode.samples:
+            prompts = [prompt for _, key, prompt in jobs if key == "prediction"]
+            drawn = generate.sample(prompts, count, self.config.seed, memo)
+            rows = [row | {"samples": own} for row, own in zip(rows, drawn, strict=True)]
+        return rows
+
+
+def draw_negatives(
+    essential: list[SentenceId], sentences: list[SentenceId], rng: random.Random
+) -> list[list[SentenceId]]:
+    """The easy negative has no essential sentence, and the hard one has some but not all. Either
+    may be empty. They are as long as the anchor where they can be, so that length tells nothing."""
+    others, size = [s for s in sentences if s not in essential], len(essential)
+    easy = rng.sample(others, min(size, len(others)))
+    if size == 1:
+        return [easy, []]
+    kept = rng.sample(essential, rng.randrange(1, size))
+    return [easy, kept + rng.sample(others, min(size - len(kept), len(others)))]
+
+
+def _other_selections(
+    record: Record, layout: Layout, size: int, variants: Sequence[str]
+) -> Iterator[tuple[str, Sequence[SentenceId]]]:
+    if "oracle" in variants and record.supporting:
+        yield "oracle", record.supporting
+    if "random" in variants:
+        yield "random", random.Random(record.id).sample(sorted(layout.labels), size)
+    if "empty" in variants:
+        yield "empty", ()
+
+
+def _named(record: Record, sentences: Sequence[SentenceId]) -> list[list[str | int]]:
+    return [[record.paragraphs[p].title, s] for p, s in sentences]
+
+
+def _chunks(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
+    start = size = 0
+    for end, record in enumerate(records, 1):
+        size += sum(len(paragraph.text) for paragraph in record.paragraphs)
+        if size > CHUNK_CHARACTERS or end == len(records):
+            yield records[start:end]
+            start, size = end, 0

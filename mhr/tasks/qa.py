@@ -1,0 +1,166 @@
+"""Multi-answer generative QA, with Jiang et al.'s training settings and probes."""
+
+import itertools
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from mhr.data.contexts import covered
+from mhr.data.records import Paragraph, Record
+from mhr.errors import UserError
+from mhr.metrics.answers import join_answers, split_answers
+from mhr.models.tokenizer import Verbatim
+from mhr.tasks import questions
+from mhr.tasks.examples import Example, Prompt, Segment, Target
+from mhr.tasks.generation import Generate
+from mhr.tasks.questions import Question
+from mhr.tasks.task import Row, Task
+
+
+def _plain(question: str, paragraphs: Sequence[Paragraph], cue: str) -> Segment:
+    context = [part for p in paragraphs for part in (p.title and f"{p.title}:", *p.sentences)]
+    return Segment(f"question: {question}" + " context:" * bool(context), tuple(context), cue)
+
+
+def _unifiedqa(question: str, paragraphs: Sequence[Paragraph], cue: str) -> Segment:
+    context = [part for p in paragraphs for part in (p.title and f"({p.title})", *p.sentences)]
+    return Segment(question.lower(), (Verbatim("\\n"), *map(str.lower, context)), cue.lower())
+
+
+def _rag(question: str, paragraphs: Sequence[Paragraph], cue: str) -> Segment:
+    context = [part for p in paragraphs for part in (f"{p.title} /".strip(), *p.sentences)]
+    return Segment("", tuple(context), f"// {question} {cue}".strip())
+
+
+FORMATS = {"plain": _plain, "unifiedqa": _unifiedqa, "rag": _rag}
+CUES = {"multi": "Answer:", "intermediate": "Intermediate answer:"}
+
+
+class QA(Task):
+    max_new_tokens = 512
+    headline = ("em", "f1")
+
+    def items(self, records: Sequence[Record]) -> list[Question]:
+        setting = self.config.qa.setting
+        found = self._trained_kinds(records)
+        present = {question.kind for question in found}
+        # `sm_nl` takes whatever questions there are; any other setting needs each of its kinds.
+        if missing := set(questions.SETTINGS[setting] if setting != "sm_nl" else ()) - present:
+            raise UserError(
+                f"qa.setting={setting} trains on {', '.join(sorted(missing))} questions, and these "
+                "records give none: they lack decompositions or SPARQL"
+            )
+        if self.config.qa.prompts and "intermediate" not in present:
+            raise UserError("qa.prompts needs qa.setting=sm_nl and records with decompositions")
+        return found
+
+    def _trained_kinds(self, records: Sequence[Record]) -> list[Question]:
+        kinds, context = questions.SETTINGS[self.config.qa.setting], self.config.data.context
+        found = [q for r in records for q in questions.every_kind(r, context) if q.kind in kinds]
+        if self.config.qa.prompts and "multi" in kinds:
+            found += [_intermediate(record) for record in records if len(record.hops) > 1]
+        return found
+
+    def example(self, item: Question, rng: random.Random | None = None) -> Example:
+        segments = self._segments(item)
+        answers = join_answers(answer.text for answer in item.answers)
+        target = Target("gen", answers, tuple(range(len(segments))))
+        return Example(item.id, item.kind, segments, (target,))
+
+    def eval_examples(self, records: Sequence[Record]) -> list[Example]:
+        context = self.config.data.context
+        asked = (q for r in records for q in (questions.whole(r), *questions.hops(r, context)))
+        return list(map(self.example, asked))
+
+    def _segments(self, question: Question) -> tuple[Segment, ...]:
+        """One input, or as in Fusion-in-Decoder one for each paragraph."""
+        qa, paragraphs = self.config.qa, question.paragraphs
+        groups = [(p,) for p in paragraphs] if qa.encoder == "set" and paragraphs else [paragraphs]
+        cue = CUES.get(question.kind, "") if qa.prompts else ""
+        return tuple(FORMATS[qa.format](question.text, group, cue) for group in groups)
+
+    def _ask(self, asked: Sequence[Question], generate: Generate, title: str) -> list[str]:
+        return generate([Prompt(self._segments(question)) for question in asked], title)
+
+    def predict(self, records: Sequence[Record], generate: Generate) -> list[Row]:
+        texts = self._ask(list(map(questions.whole, records)), generate, "answering")
+        return [_answered(record.id, text) for record, text in zip(records, texts, strict=True)]
+
+    def evaluate(self, records: Sequence[Record], generate: Generate) -> list[Row]:
+        context = self.config.data.context
+        hops = [questions.hops(record, context) for record in records]
+        probes = list(map(self._probes, records))
+        asked = [*map(questions.whole, records), *itertools.chain(*hops)]
+        asked += [question for own in probes for question in own.values()]
+        said = dict(zip(asked, self._ask(asked, generate, "answering"), strict=True))
+        chains = self._chains(records, hops, said, generate)
+        rows = []
+        for record, own, probe, chain in zip(records, hops, probes, chains, strict=True):
+            question = questions.whole(record)
+            row = _row(question, said[question]) | {"group": record.group, "type": record.type}
+            row |= {name: split_answers(said[q]) for name, q in probe.items()}
+            if len(own) > 1:
+                row |= {"hops": [_row(hop, said[hop]) for hop in own], "chain": chain[-1]}
+            if context in ("pseudo_gold", "retrieved"):
+                row["covered"] = covered(record)
+            rows.append(row)
+        return rows
+
+    def _probes(self, record: Record) -> dict[str, Question]:
+        """The multi-hop question without the first hop's evidence, and asking for the bridge."""
+        probes = {}
+        if len(record.hops) > 1 and (first := record.hops[0].evidence):
+            hidden = {record.paragraphs[index] for index in first}
+            rest = tuple(p for p in record.paragraphs if p not in hidden)
+            probes["withheld"] = replace(questions.whole(record), paragraphs=rest)
+        if len(record.hops) > 1 and self.config.qa.prompts:
+            probes["intermediate"] = _intermediate(record)
+        return probes
+
+    def _chains(
+        self,
+        records: Sequence[Record],
+        hops: list[list[Question]],
+        said: dict[Question, str],
+        generate: Generate,
+    ) -> list[list[list[str]]]:
+        """Each hop's answers when it is given the model's own earlier answers, not the gold."""
+        chains: list[list[list[str]]] = [[] for _ in records]
+        for depth in range(max(map(len, hops), default=0)):
+            asked = [
+                (chain, replace(own[depth], text=record.hops[depth].fill(chain)))
+                for record, own, chain in zip(records, hops, chains, strict=True)
+                if depth < len(own)
+            ]
+            new = [question for _, question in asked if question not in said]
+            said |= zip(new, self._ask(new, generate, f"chaining hop {depth + 1}"), strict=True)
+            for chain, question in asked:
+                chain.append(split_answers(said[question]))
+        return chains
+
+    def score(self, rows: Sequence[Row]) -> dict[str, Any]:
+        from mhr.metrics import qa
+
+        return qa.summarize(rows)
+
+    def validate(self, records: Sequence[Record], generate: Generate) -> dict[str, Any]:
+        """Only on the kinds of question that are trained, so zero-shot settings stay zero-shot."""
+        asked = self._trained_kinds(records) or list(map(questions.whole, records))
+        texts = self._ask(asked, generate, "validating")
+        rows = [_row(q, text) for q, text in zip(asked, texts, strict=True)]
+        return self.score([row | {"group": row["id"], "type": ""} for row in rows])
+
+
+def _intermediate(record: Record) -> Question:
+    name, bridge = f"{record.id}/intermediate", record.hops[0].answers
+    return Question(name, "intermediate", record.question, bridge, record.paragraphs)
+
+
+def _answered(name: str, text: str) -> Row:
+    return {"id": name, "prediction": text, "answers": split_answers(text)}
+
+
+def _row(question: Question, text: str) -> Row:
+    gold = [[answer.text, *answer.aliases] for answer in question.answers]
+    return _answered(question.id, text) | {"question": question.text, "gold": gold}

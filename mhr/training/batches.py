@@ -1,0 +1,121 @@
+"""Packs an update's examples into micro-batches of a fixed shape."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mhr.models.packing import Rows, fit
+from mhr.tasks.losses import Batch
+from mhr.tasks.tokenizing import TokenExample
+
+Group = list[TokenExample]
+
+
+class Shape(NamedTuple):
+    groups: int
+    rows: int  # This and the rest are per group.
+    length: int
+    target: int
+    examples: int
+
+    def holds(self, group: Group) -> bool:
+        lengths = window_lengths(group)
+        return (
+            len(group) <= self.examples
+            and sum(example.target_length for example in group) <= self.target
+            and sum(lengths) <= self.rows * self.length
+            and max(lengths) <= self.length
+            and fit(lengths, self.length)[1] <= self.rows
+        )
+
+    def grown_for(self, example: TokenExample, shards: int) -> "Shape":
+        """A shape for a rare long example. It grows by doubling, so that there are few."""
+        shape = self._replace(groups=shards, rows=1)
+        while max(map(len, example.windows)) > shape.length:
+            shape = shape._replace(length=2 * shape.length)
+        while example.target_length > shape.target:
+            shape = shape._replace(target=2 * shape.target)
+        shape = shape._replace(rows=max(self.rows * self.length // shape.length, 1))
+        while not shape.holds([example]):
+            shape = shape._replace(rows=2 * shape.rows)
+        return shape
+
+
+def window_lengths(group: Group) -> list[int]:
+    return [len(window) for example in group for window in example.windows]
+
+
+def arrange(
+    examples: Sequence[TokenExample], shape: Shape, shards: int
+) -> Iterator[tuple[Shape, list[Group]]]:
+    """Each micro-batch's shape and groups."""
+    outliers: dict[Shape, Group] = {}
+    usual = []
+    for example in examples:
+        if shape.holds([example]):
+            usual.append(example)
+        else:
+            outliers.setdefault(shape.grown_for(example, shards), []).append(example)
+    for grown, own in outliers.items():  # Their micro-batches have room for others too.
+        groups = _distribute(own, grown)
+        usual = [example for example in usual if not _place(example, groups, grown)]
+        yield from _micro_batches(groups, grown)
+    yield from _micro_batches(_distribute(usual, shape), shape)
+
+
+def _micro_batches(groups: list[Group], shape: Shape) -> Iterator[tuple[Shape, list[Group]]]:
+    for start in range(0, len(groups), shape.groups):
+        yield shape, groups[start : start + shape.groups]
+
+
+def _load(group: Group, shape: Shape) -> float:
+    source = sum(example.source_length for example in group) / (shape.rows * shape.length)
+    return max(source, sum(example.target_length for example in group) / shape.target)
+
+
+def _place(example: TokenExample, groups: list[Group], shape: Shape) -> bool:
+    """Adds the example to the emptiest group that can take it."""
+    for group in sorted(groups, key=lambda group: _load(group, shape)):
+        if shape.holds([*group, example]):
+            group.append(example)
+            return True
+    return False
+
+
+def _distribute(examples: Group, shape: Shape) -> list[Group]:
+    """Largest first, over as few micro-batches as will do."""
+    needed = int(
+        np.ceil(max(_load(examples, shape), len(examples) / shape.examples) / shape.groups)
+    )
+    groups: list[Group] = [[] for _ in range(needed * shape.groups)]
+    for example in sorted(examples, key=lambda example: -_load([example], shape)):
+        if not _place(example, groups, shape):
+            groups += [[example], *([] for _ in range(shape.groups - 1))]
+    return groups
+
+
+def build(groups: list[Group], shape: Shape, terms: Sequence[str], start_id: int) -> Batch:
+    source, target = (shape.groups, shape.rows, shape.length), (shape.groups, shape.target)
+    batch = Batch(
+        Rows.empty(*source),
+        *np.zeros((2, *source), np.int32),
+        Rows.empty(*target),
+        *np.zeros((4, *target), np.int32),
+        has_views=np.zeros((shape.groups, shape.examples), bool),
+    )
+    for g, group in enumerate(groups):
+        starts, at = iter(fit(window_lengths(group), shape.length)[0]), 0
+        for number, example in enumerate(group, 1):
+            batch.has_views[g, number - 1] = example.has_views
+            for tokens, roles in zip(example.windows, example.roles, strict=True):
+                row, start = next(starts)
+                place = batch.source.put((g, row), start, tokens)
+                batch.source_example[place], batch.source_role[place] = number, roles
+            for bit, own in enumerate(example.targets):
+                place = batch.target.put((g,), at, [start_id, *own.tokens[:-1]])
+                batch.target_example[place], batch.target_role[place] = number, 1 << bit
+                batch.labels[place], batch.term[place] = own.tokens, terms.index(own.term) + 1
+                batch.term[place][own.unscored] = 0
+                at += len(own.tokens)
+    return batch

@@ -1,0 +1,99 @@
+"""metrics.jsonl and TensorBoard's events."""
+
+import collections
+import itertools
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from mhr import runtime
+from mhr.data import files
+from mhr.runs import RunFolder
+
+PEAK_FLOPS = {
+    "H100": 989e12,
+    "H200": 989e12,
+    "A100": 312e12,
+    "TPU v4": 275e12,
+    "TPU v5 lite": 197e12,
+    "TPU v5": 459e12,
+    "TPU v6": 918e12,
+}
+"""The makers' dense bfloat16 figures for one chip."""
+
+
+class Meter:
+    """Sums the steps since the last row. Checkpoints keep the sums, so a resume changes no row."""
+
+    def __init__(self, terms: Mapping[str, float], sums: Mapping[str, float]) -> None:
+        self._terms = terms
+        self.sums: dict[str, float] = collections.defaultdict(float, sums)
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self._time = time.perf_counter()
+
+    def add(self, measured: list[float], sizes: Mapping[str, float]) -> bool:
+        """Takes each loss term and then the gradient's norm. Says whether all are finite."""
+        *losses, norm = measured
+        now = time.perf_counter()
+        values = {f"loss_{term}": loss for term, loss in zip(self._terms, losses, strict=True)}
+        values["loss"] = sum(w * loss for w, loss in zip(self._terms.values(), losses, strict=True))
+        values |= {"gradient_norm": norm, "steps": 1, "seconds": now - self._time, **sizes}
+        for key, value in values.items():
+            self.sums[key] += value
+        self._time = now
+        return all(map(math.isfinite, measured))
+
+    def row(self) -> dict[str, float]:
+        sums, self.sums = self.sums, collections.defaultdict(float)
+        means = ["loss", *(f"loss_{term}" for term in self._terms), "gradient_norm"]
+        row = {key: sums[key] / sums["steps"] for key in means}
+        row |= {f"{key}_per_second": sums[key] / sums["seconds"] for key in _RATES}
+        row["real_tokens"] = sums["tokens"] / sums["computed_tokens"]
+        row["data_wait"] = sums["wait"] / sums["seconds"]
+        kind = jax.devices()[0].device_kind
+        if peak := next((peak for name, peak in PEAK_FLOPS.items() if name in kind), None):
+            row["mfu"] = row["flops_per_second"] / (peak * jax.device_count())
+        row |= {key: int(sums[key]) for key in ("split_inputs", "cut_targets")}
+        return row | {"compilations": len(runtime.compilations)}
+
+
+_RATES = ("examples", "tokens", "flops")
+
+
+class Journal:
+    """Written by one host. Rows after the step that the run goes on from are dropped."""
+
+    def __init__(self, run: RunFolder, step: int) -> None:
+        self._path, self._events = run.metrics, None
+        if runtime.is_leader():
+            from tensorboardX import SummaryWriter
+
+            self._rows = list(itertools.takewhile(lambda row: row["step"] <= step, self._read()))
+            files.write_jsonl(self._path, self._rows)
+            self._events = SummaryWriter(str(run.path / "tensorboard"), purge_step=step + 1)
+
+    def _read(self) -> Iterator[dict[str, Any]]:
+        text = self._path.read_text() if self._path.exists() else ""
+        return map(json.loads, text.split("\n")[:-1])  # A kill can leave half a last line.
+
+    def write(self, row: dict[str, Any]) -> None:
+        if self._events is None:
+            return
+        if "://" in str(self._path):  # A bucket cannot append.
+            self._rows.append(row)
+            files.write_jsonl(self._path, self._rows)
+        else:
+            with self._path.open("a") as stream:
+                stream.write(json.dumps(row) + "\n")
+        for key in row.keys() - {"step"}:
+            self._events.add_scalar(key, row[key], row["step"])
+
+    def close(self) -> None:
+        if self._events is not None:
+            self._events.close()

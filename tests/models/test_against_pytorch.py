@@ -1,0 +1,95 @@
+import jax
+import numpy as np
+import pytest
+
+from mhr.data.contexts import apply_context
+from mhr.data.sources import load_records
+from mhr.config import load_config
+from mhr.models.dropout import NO_DROPOUT
+from mhr.models.seq2seq import bind
+from mhr.tasks import losses
+from mhr.tasks.examples import Example, Prompt, Segment, Target
+from tests.kit import FULL, Bench, reference, reference_texts, relative_error, worst_error
+
+PUBLISHED = ["google-t5/t5-small", "google/flan-t5-small", "facebook/bart-base"]
+
+
+@pytest.fixture(scope="module")
+def hotpot(real_data):
+    config = load_config("qa")
+    records = load_records(real_data / "hotpotqa/dev.json", config, "eval")
+    return apply_context(records, "sentences", config)
+
+
+def passage(record):
+    return " ".join(paragraph.text for paragraph in record.paragraphs)
+
+
+def check_logits_loss_and_gradients(name, records, smoothing=0.0):
+    model, tokenizer = reference(name)
+    import torch
+
+    inputs, targets = list(map(passage, records)), [record.question for record in records]
+    encoded = tokenizer(inputs, text_target=targets, padding=True, return_tensors="pt")
+    encoded["labels"][encoded["labels"] == tokenizer.pad_token_id] = -100
+    expected = model(**encoded).logits
+    loss = torch.nn.functional.cross_entropy(
+        expected.mT, encoded["labels"], label_smoothing=smoothing
+    )
+    loss.backward()
+
+    bench = Bench(name, overrides={"train.label_smoothing": smoothing}, stock=True)
+    examples = [
+        Example("", "", (Segment(text),), (Target("gen", target),))
+        for text, target in zip(inputs, targets, strict=True)
+    ]
+    shape = (1, 3, 224, 128, 4)
+    gradients, terms = bench.gradients(examples, shape)
+
+    @jax.jit
+    def forward(weights, batch):
+        ours = bind(bench.arch, weights)
+        return losses.decode(ours, batch, losses.encode(ours, batch, NO_DROPOUT), NO_DROPOUT)
+
+    length = int((encoded["labels"][0] != -100).sum())
+    logits = forward(bench.weights, bench.update(examples[:1], shape).batches[0])[0, :length]
+    errors = (
+        relative_error(np.asarray(logits), expected[0, :length].detach().numpy()),
+        relative_error(terms[0], loss.item()),
+        worst_error(gradients, {n: p.grad.numpy() for n, p in model.named_parameters()}),
+    )
+    print(name, "logits, loss, worst gradient:", errors)
+    assert max(errors) < 1e-4
+
+
+def share_of_same_texts(name, prompts, beams, limit):
+    expected = reference_texts(name, prompts, num_beams=beams, max_new_tokens=limit)
+    bench = Bench(name, overrides={"decode.beams": beams, "decode.batch_size": 8}, stock=True)
+    texts = bench.generate(limit)([Prompt((Segment("", (text,)),)) for text in prompts], "")
+    assert len(set(expected)) > 1
+    same = sum(a == b for a, b in zip(texts, expected, strict=True))
+    print(name, f"{beams} beams: {same} of {len(prompts)} the same")
+    return same / len(prompts)
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_tiny_models_with_label_smoothing(tiny, world, family):
+    check_logits_loss_and_gradients(tiny[family], world[:3], smoothing=0.1)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_logits_loss_and_gradients(hotpot, name):
+    check_logits_loss_and_gradients(name, hotpot[:3])
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+def test_outputs_longer_than_the_first_cache(tiny, world, beams):
+    assert share_of_same_texts(tiny["t5"], list(map(passage, world[:11])), beams, 70) == 1
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_texts(hotpot, name, beams):
+    records = sorted(hotpot[: 200 if FULL else 12], key=lambda record: len(passage(record)))
+    prompts = [f"question: {record.question} context: {passage(record)}" for record in records]
+    assert share_of_same_texts(name, prompts, beams, 24) >= 0.99
