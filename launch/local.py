@@ -10,6 +10,7 @@ import tempfile
 import time
 from typing import Any
 
+from mhr.launch import bundle
 from mhr.launch.job import UNFINISHED, Job, check_exits, read_result, unfinished
 
 LAST_WORDS_SECONDS = 2  # After a crash nothing can be saved, but a peer may be explaining it.
@@ -72,8 +73,12 @@ def _free_port() -> str:
 def _start(job: Job, variables: dict[str, str], stdout: Any) -> subprocess.Popen:
     # Ctrl-C goes to the whole process group. Workers ignore it and get SIGTERM, so that they save.
     deaf = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+    env = os.environ | variables
+    if os.path.isdir("mhr"):  # A clone of that name would hide an editable install.
+        paths = [str(bundle.package().parent), env.get("PYTHONPATH", "")]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return subprocess.Popen(
-        [*deaf, *_command(job)], env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=stdout
+        [*deaf, *_command(job)], env=env, stdin=subprocess.DEVNULL, stdout=stdout
     )
 
 

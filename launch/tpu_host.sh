@@ -14,7 +14,7 @@ case $1 in
     fi
     ;;
   run)
-    if ! "${reach_api[@]}" >/dev/null; then
+    if ! { "${reach_api[@]}" || "${reach_api[@]}"; } >/dev/null; then  # Once may be bad luck.
       echo "This host cannot reach the TPU API, so an abandoned pod could not delete itself." \
         "Give its service account the TPU Admin role." >&2
       echo 2 >.mhr/exit

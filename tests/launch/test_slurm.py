@@ -1,5 +1,6 @@
 """The Slurm launcher under a real one-node Slurm, in a network namespace with only loopback."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -114,6 +115,24 @@ def test_a_job_saves_before_its_time_limit_is_requeued_and_finishes(lab, slurm):
         assert (start["edit"], start["plugin"]) == ("first edit", "mine")
         assert (start["env"]["NOTE"], start["env"]["MHR_PROCESS_COUNT"]) == ("a 'b' $c", "2")
         assert start["env"]["MHR_COORDINATOR"].startswith("127.0.0.1:")
+
+
+def test_real_training_on_two_processes_is_requeued_and_logs_each_step_once(lab, slurm, tiny):
+    shutil.rmtree(lab.folder / "mhr")  # No stand-in.
+    settings = f"""model.name={tiny["t5"]} model.dtype=float32 world.entities=300 world.train=40
+        world.eval=3 train.steps=100 train.batch_size=2 train.log_every=1 decode.max_new_tokens=2"""
+    train = ["train", "--config=qa", "--workdir=run", *(f"--config.{s}" for s in settings.split())]
+    launcher = lab.start(*SLURM, "--gpus=2", "--env=JAX_PLATFORMS=cpu", "--", *train)
+    metrics = lab.folder / "run/metrics.jsonl"
+    lab.wait_until(
+        lambda: launcher.poll() is not None or (metrics.exists() and metrics.read_text())
+    )
+    job = slurm("squeue", "-ho%i")
+    slurm("scancel", "--signal=TERM", job)  # To the tasks, as before a time limit.
+    assert lab.finish(launcher)["count"] == 3
+    assert "Restarts=1" in slurm("scontrol", "show", "job", job)
+    rows = map(json.loads, metrics.read_text().splitlines())
+    assert [row["step"] for row in rows if "loss" in row] == list(range(1, 101))
 
 
 def test_an_array_gives_each_job_its_shard(lab, slurm):

@@ -34,7 +34,7 @@ def check_logits_loss_and_gradients(name, records, smoothing=0.0):
     encoded["labels"][encoded["labels"] == tokenizer.pad_token_id] = -100
     expected = model(**encoded).logits
     loss = torch.nn.functional.cross_entropy(
-        expected.mT, encoded["labels"], label_smoothing=smoothing
+        expected.flatten(0, 1), encoded["labels"].flatten(), label_smoothing=smoothing
     )
     loss.backward()
 
