@@ -1,0 +1,66 @@
+"""Predictions as the page's browser shows them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mhr.evaluation.report.inputs import Evaluation
+from mhr.metrics import qa
+from mhr.metrics.answers import join_answers, match
+
+Row = Mapping[str, Any]
+
+_QG_LINES = {"Answer": "answer", "Reference": "reference", "Prediction": "prediction"}
+_QG_LINES |= {"From the gold sentences": "oracle_prediction", "Shuffled": "shuffled_prediction"}
+
+
+def browse(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
+    """Each evaluation's cases. Those of all share one copy of each paragraph."""
+    paragraphs: dict[tuple[str, tuple[str, ...]], int] = {}
+
+    def case(row: Row, kind: str) -> dict[str, Any]:
+        context = ((title, tuple(sentences)) for title, sentences in row.get("context", ()))
+        numbered = [paragraphs.setdefault(paragraph, len(paragraphs)) for paragraph in context]
+        own = _qa_case(row) if kind == "qa" else _qg_case(row)
+        return {"id": row["id"], "type": row.get("type") or "", "context": numbered} | own
+
+    cases = [
+        {"name": f"{e.kind.upper()}: {e.name()}", "cases": [case(row, e.kind) for row in e.rows()]}
+        for e in evaluations
+    ]
+    return {"evaluations": cases, "paragraphs": list(paragraphs)}
+
+
+def qa_lines(row: Row) -> list[dict[str, str]]:
+    """Each hop, then the whole question."""
+    hops = [(f"hop {number}", hop) for number, hop in enumerate(row.get("hops") or (), 1)]
+    return [
+        {
+            "Asked": name,
+            "Question": asked["question"],
+            "Gold": join_answers(names[0] for names in asked["gold"]),
+            "Prediction": asked["prediction"],
+            "Outcome": "right" if match(asked["answers"], asked["gold"]).exact else "wrong",
+        }
+        for name, asked in [*hops, ("multi-hop" if hops else "question", row)]
+    ]
+
+
+def _qa_case(row: Row) -> dict[str, Any]:
+    lines, code = qa_lines(row), qa.bucket(row)
+    return {
+        "bucket": code and f"hops {code}",
+        "outcome": lines[-1]["Outcome"],
+        "lines": [list(line.values()) for line in lines],
+    }
+
+
+def _qg_case(row: Row) -> dict[str, Any]:
+    selected, gold = (set(map(tuple, row.get(key) or ())) for key in ("selected", "supporting"))
+    found = "all" if gold <= selected else "some" if gold & selected else "no"
+    return {
+        "bucket": f"{found} gold sentences chosen" if gold else "",
+        "outcome": ("right" if selected == gold else "wrong") if gold else "",
+        "lines": [[name, row[key]] for name, key in _QG_LINES.items() if key in row],
+        **{key: row.get(key) or [] for key in ("selected", "supporting")},
+        "sentences": [] if "context" in row else row.get("sentences", []),
+    }
