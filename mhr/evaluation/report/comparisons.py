@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 
-from mhr.evaluation.report.inputs import Evaluation, group
+from mhr.evaluation.report.inputs import SEEDS, Evaluation, group
 from mhr.evaluation.report.papers import ORDER_LOSSES, SETTINGS
 from mhr.evaluation.report.table import Cell, Number, Table, numbers
 from mhr.metrics import compare
@@ -57,13 +57,12 @@ def comparisons(slug: str, evaluations: Sequence[Evaluation]) -> Iterator[Table]
         "that is not corrected for the number of comparisons. Neither covers the training seed.",
         [_difference(*pair) for same in alike for pair in _pairs(same)],
     )
-    repeats = [runs for same in alike for runs in group(same, lambda e: e.apart_from("seed"))]
-    seeds = [list({e.settings["seed"]: e for e in runs if e.step}.values()) for runs in repeats]
+    repeats = [runs for same in alike for runs in group(same, lambda e: e.apart_from(*SEEDS))]
     yield Table(
         f"{slug}-seeds",
         "Over training seeds",
         "The mean and the sample standard deviation of runs that differ only in their seed.",
-        [_spread(runs) for runs in seeds if len(runs) > 1],
+        [_spread(runs) for runs in map(_one_a_seed, repeats) if len(runs) > 1],
     )
     yield Table(
         f"{slug}-controls",
@@ -112,6 +111,11 @@ def _difference(evaluation: Evaluation, baseline: Evaluation) -> dict[str, Cell]
             low, high = test["interval"] or (None, None)
             row[title] = Number(test["difference"], low, high, test["p"])
     return row
+
+
+def _one_a_seed(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """Neither a copy of a run, nor a run scored again under another seed, is a new sample."""
+    return list({e.settings["trained.seed"]: e for e in evaluations if e.step}.values())
 
 
 def _spread(runs: Sequence[Evaluation]) -> dict[str, Cell]:

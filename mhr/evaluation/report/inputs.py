@@ -16,10 +16,11 @@ from mhr.runs import RunFolder
 
 T = TypeVar("T")
 
+SEEDS = ("seed", "trained.seed")
 _LOSS = ("nene.order_loss", "nene.alpha", "nene.beta", "nene.margin")
 _TRAINING = ("train.", "data.train", "data.valid", "model.dropout", "qa.setting", *_LOSS)
 _NO_BEARING = ("checkpoint.", "mesh.", "train.log_every", "train.eval_first", "decode.batch_size")
-_OF_BOTH = ("data.context", "nene.distractors")  # An evaluation may set these anew.
+_OF_BOTH = ("data.context", "nene.distractors", "seed")  # An evaluation may set these anew.
 
 
 @dataclass(eq=False)
@@ -68,7 +69,11 @@ class Evaluation(Named):
         return super().name(without) + " (generated data)" * bool(self.scores.get("generated"))
 
     def rows(self) -> list[dict[str, Any]]:
-        return [row for _, row in files.read_rows(self.folder / "predictions.jsonl")]
+        path = self.folder / "predictions.jsonl"
+        rows = [row for _, row in files.read_rows(path)]
+        if len(rows) != self.scores["count"]:
+            raise UserError(f"{path} has {len(rows)} rows, but {self.scores['count']} were scored")
+        return rows
 
 
 def load(workdirs: Sequence[str]) -> tuple[list[Training], list[Evaluation]]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mhr.evaluation.report.cases import qa_lines
-from mhr.evaluation.report.inputs import Evaluation, group
+from mhr.evaluation.report.inputs import SEEDS, Evaluation, group
 from mhr.evaluation.report.published import PUBLISHED
 from mhr.evaluation.report.table import Cell, Table, numbers
 
@@ -48,7 +48,7 @@ def jiang(evaluations: Sequence[Evaluation]) -> Iterator[Table]:
         "Jiang et al., Table 4: example cases",
         "The first case of each bucket, right and wrong. Hops 01 is a wrong first hop and a right "
         f"second one. Text is cut at {_CASE_CHARACTERS} characters.",
-        [row for e, *_ in group(main, lambda e: e.apart_from("seed")) for row in _cases(e)],
+        [row for e, *_ in group(main, lambda e: e.apart_from(*SEEDS)) for row in _cases(e)],
     )
     chain = {"Chain Hop1": "hop1_em", "Chain Hop2": "chain_em"}
     chain |= {"Prompt Hop1": "intermediate_em", "Prompt Hop2": "em"}
