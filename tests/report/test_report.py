@@ -96,6 +96,7 @@ def test_each_model_is_paired_with_the_papers_baseline_on_the_same_questions(mad
     # Six groups differ, all one way: 2 of the 2 ** 6 ways to swap them are as extreme.
     assert float(normal["EM p"]) == pytest.approx(2 / 64, abs=0.012)
     assert "untuned" in pick(rows, Model=NORMAL.replace("sm_nl", "s_nl"))["Baseline"]
+    assert pick(rows, Model=NORMAL.replace("=0", "=1"))["Baseline"] == normal["Baseline"]
     assert not any("$mu_$" in row["Model"] + row["Baseline"] for row in rows)
     hard = pick(made.table(output, "nene-paired"), Model="nene.distractors=4, nene.order_loss=hard")
     assert hard["Baseline"].startswith("nene.distractors=4, nene.order_loss=none")

@@ -99,7 +99,8 @@ def _rung(e: Evaluation) -> tuple[int, int, bool]:
 
 def _distance(a: Evaluation, b: Evaluation) -> float:
     """To be untuned counts for more than one other setting, and for less than two."""
-    differing = sum(value != b.settings.get(key, value) for key, value in a.settings.items())
+    shared = a.settings.keys() & b.settings.keys() - {"trained.seed"}
+    differing = sum(a.settings[key] != b.settings[key] for key in shared)
     return differing + 1.5 * (bool(a.step) != bool(b.step))
 
 

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from mhr.evaluation.report.comparisons import HEADLINE, SHUFFLE
 from mhr.evaluation.report.inputs import Evaluation, Training, group
 
-STYLE = {
+STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A "$" in a name is a dollar sign.
     "text.usetex": False,
     "font.size": 9,
@@ -42,8 +42,8 @@ class Plot:
 
 
 def curves(slug: str, trainings: Sequence[Training]) -> Iterator[Plot]:
-    keys = dict.fromkeys(key for training in trainings for row in training.log for key in row)
-    shown = [key for key in keys if key.startswith(("loss", "valid_"))]
+    keys = {key for training in trainings for row in training.log for key in row}
+    shown = sorted(key for key in keys if key.startswith(("loss", "valid_")))
     if not shown:
         return
     figure, panels = _panels(shown, "step", [training.name() for training in trainings])
@@ -58,7 +58,7 @@ def buckets(slug: str, evaluations: Sequence[Evaluation]) -> Iterator[Plot]:
     """One figure for each evaluation, and in it one panel for each number of hops."""
     for number, e in enumerate(evaluations, 1):
         by_hops = group(e.scores["buckets"], len)
-        figure = Figure(figsize=(min(4 + len(by_hops[-1]) / 2, 24), 3 * len(by_hops)))
+        figure = Figure(figsize=(3.5 + 0.7 * min(len(by_hops[-1]), 64), 3 * len(by_hops)))
         for codes, (axes,) in zip(
             by_hops, figure.subplots(len(by_hops), squeeze=False), strict=True
         ):
@@ -132,7 +132,7 @@ def _panels(titles: Sequence[str], xlabel: str, names: Sequence[str]) -> tuple[F
     figure = Figure(figsize=(3.1 * across, 2.4 * down + legend))
     for place, title in enumerate(titles, 1):
         axes = figure.add_subplot(down, across, place, title=title, xlabel=xlabel)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     handles = [Line2D([], [], **_line(number)) for number in range(len(names))]
     figure.legend(handles, labels, loc="outside lower left", frameon=False)
     return figure, figure.axes

@@ -17,7 +17,8 @@ from mhr.runs import RunFolder
 T = TypeVar("T")
 
 SEEDS = ("seed", "trained.seed")
-_LOSS = ("nene.order_loss", "nene.alpha", "nene.beta", "nene.margin")
+_GENERATED = " (generated data)"
+_LOSS = ("nene.order_loss", "nene.order_share", "nene.alpha", "nene.beta", "nene.margin")
 _TRAINING = ("train.", "data.train", "data.valid", "model.dropout", "qa.setting", *_LOSS)
 _NO_BEARING = ("checkpoint.", "mesh.", "train.log_every", "train.eval_first", "decode.batch_size")
 _OF_BOTH = ("data.context", "nene.distractors", "seed")  # An evaluation may set these anew.
@@ -47,6 +48,9 @@ class Named:
 class Training(Named):
     log: list[dict[str, Any]]
 
+    def name(self, without: str = "") -> str:
+        return super().name(without) + _GENERATED * (self.settings["data.train"] == "world")
+
 
 @dataclass(eq=False)
 class Evaluation(Named):
@@ -66,7 +70,7 @@ class Evaluation(Named):
         return ("qa" if "buckets" in self.scores else "qg") if summarized else ""
 
     def name(self, without: str = "") -> str:
-        return super().name(without) + " (generated data)" * bool(self.scores.get("generated"))
+        return super().name(without) + _GENERATED * bool(self.scores.get("generated"))
 
     def rows(self) -> list[dict[str, Any]]:
         path = self.folder / "predictions.jsonl"

@@ -148,7 +148,8 @@ def _table(
     places = order([place for place, *_ in PUBLISHED[slug]] + [str(row[heading]) for row in rows])
     for place, model, *values in PUBLISHED[slug] if rows else ():
         figures = numbers(dict(zip(keys.values(), values, strict=False)), keys)
-        rows.append({heading: place, "Model": f"Published: {model}"} | figures)
+        own = {heading: place, "Model": f"Published: {model}"}
+        rows.append(dict.fromkeys(rows[0]) | own | figures)
     rows.sort(key=lambda row: places.index(str(row[heading])))
     return Table(slug, title, f"{note} {_CAVEAT}", rows)
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_ROWS_A_FLOAT = 16  # LaTeX cannot break a table across pages.
+_ROWS_A_FLOAT = 24  # LaTeX cannot break a table across pages.
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"}
 _LATEX |= {character: f"{{{character}}}" for character in "[*"}  # `\\` reads these as its options.
 _SYMBOLS = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater"}
@@ -81,7 +81,8 @@ def to_csv(table: Table) -> str:
     names = [c + part for c in columns for part in parts if any(c + part in row for row in rows)]
     stream = io.StringIO()
     writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
-    for line in [names, *([row.get(name) for name in names] for row in rows)]:
+    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
+    for line in lines:
         # A spreadsheet runs a cell that starts like a formula, even a quoted one.
         writer.writerow(
             re.sub(r"^(?=\s*[=+@-])", "'", c) if isinstance(c, str) else c for c in line
@@ -90,7 +91,7 @@ def to_csv(table: Table) -> str:
 
 
 def to_latex(table: Table) -> str:
-    """Floats that need booktabs and graphicx."""
+    """Floats that need array, booktabs and graphicx."""
     columns = table.columns
     layout = "".join(_latex_column(table, column) for column in columns)
     rows = [" & ".join(_latex(row.get(c)) for c in columns) + r" \\" for row in table.rows]
@@ -140,4 +141,5 @@ def _latex(cell: Cell) -> str:
 def _latex_column(table: Table, column: str) -> str:
     if not table.is_text(column):
         return "r"
-    return "p{7cm}" if any(len(_line(row.get(column))) > 45 for row in table.rows) else "l"
+    long = any(len(_line(row.get(column))) > 40 for row in table.rows)
+    return r">{\raggedright\arraybackslash}p{6cm}" if long else "l"
