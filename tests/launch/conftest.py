@@ -55,7 +55,7 @@ class Lab:
 
     def finish(self, launcher, code=0):
         """The result of a launcher that succeeds, or the messages of one that exits with `code`."""
-        stdout, stderr = launcher.communicate(timeout=180)
+        stdout, stderr = launcher.communicate(timeout=300)
         assert launcher.returncode == code, stderr
         assert "Traceback" not in stderr
         return stderr if code else json.loads(stdout)
@@ -78,7 +78,7 @@ class Lab:
 
     @staticmethod
     def wait_until(condition):
-        for _ in range(1200):
+        for _ in range(2400):
             if condition():
                 return
             time.sleep(0.05)

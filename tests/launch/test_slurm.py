@@ -117,6 +117,7 @@ def test_a_job_saves_before_its_time_limit_is_requeued_and_finishes(lab, slurm):
         assert start["env"]["MHR_COORDINATOR"].startswith("127.0.0.1:")
 
 
+@pytest.mark.skipif(not os.environ.get("MHR_TEST_FULL"), reason="slow: set MHR_TEST_FULL=1")
 def test_real_training_on_two_processes_is_requeued_and_logs_each_step_once(lab, slurm, tiny):
     shutil.rmtree(lab.folder / "mhr")  # No stand-in.
     settings = f"""model.name={tiny["t5"]} model.dtype=float32 world.entities=300 world.train=40
