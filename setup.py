@@ -1,6 +1,6 @@
 from setuptools import find_packages, setup
 
-TEST = ["bm25s", "hypothesis", "pandas", "pytest", "pytest-xdist", "sacrebleu"]
+TEST = ["bm25s", "hypothesis", "markdown-it-py", "pandas", "pytest", "pytest-xdist", "sacrebleu"]
 
 setup(
     name="mhr",
@@ -27,6 +27,7 @@ setup(
         "numpy",
         "optax",
         "orbax-checkpoint>=0.12",
+        "packaging",
         "psutil",
         "pyarrow",
         "pyoxigraph",
@@ -44,6 +45,7 @@ setup(
     extras_require={
         "cuda": ["jax[cuda13]"],
         "tpu": ["jax[tpu]"],
+        "gcs": ["etils[epath-gcs]", "google-cloud-storage"],
         "meteor": ["pycocoevalcap"],
         "tfds": ["importlib_resources", "tensorflow-datasets"],
         "torch": ["torch"],

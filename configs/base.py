@@ -1,6 +1,9 @@
 """Every key and its default. Other configs start from this one; docs/configuration.md explains."""
 
+import itertools
+from collections.abc import Mapping, Sequence
 from math import inf
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -31,6 +34,7 @@ RANGES = {
     "decode.max_new_tokens": (0, 16385),
     "decode.length_penalty": (-10, 10),
     "decode.temperature": (0.01, inf),
+    "nene.order_share": (0.01, 1.001),
     "nene.distractors": (-1, inf),
 }
 """The least value, and the first that is too large. Any other number is at least 0."""
@@ -110,6 +114,7 @@ def get_config() -> ConfigDict:
                 "beta": 0.1,
                 "margin": 1.0,
                 "order_loss": "hard",
+                "order_share": 1.0,
                 "documents": True,
                 "shuffle": "paragraphs",
                 "constrained": True,
@@ -125,3 +130,8 @@ def choose(variant: str, *known: str) -> str:
     if variant and variant not in known:
         raise UserError(f"this config has no variant {variant!r}; it has {', '.join(known)}")
     return variant
+
+
+def grid(axes: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    """Every combination of the keys' values, as the cells of a sweep."""
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

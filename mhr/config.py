@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import importlib
 import math
 import os
 import pkgutil
@@ -15,7 +14,7 @@ from ml_collections import ConfigDict
 from mhr import configs
 from mhr.configs import base
 from mhr.errors import UserError
-from mhr.plugins import load_object
+from mhr.plugins import load_object, members
 
 _PATHS = ("task", "model.name", "data.train", "data.valid", "data.eval", "cwq.", "retrieval.")
 _NOT_PATHS = ("", "qa", "nene", "world")
@@ -27,26 +26,25 @@ def shipped() -> list[str]:
 
 def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """`spec` is a shipped config's name or a Python file's path, then an optional `:argument`."""
-    name, argument = split_spec(spec)
-    if name in shipped():
-        get_config = importlib.import_module(f"{configs.__name__}.{name}").get_config
-    elif name.endswith(".py"):
-        get_config = load_object(f"{name}:get_config")
-    else:
+    return override(with_defaults(config_member(spec, "get_config").to_dict()), overrides or {})
+
+
+def config_member(spec: str, function: str, optional: bool = False) -> Any:
+    """What one of a config file's functions returns."""
+    match = re.fullmatch(r"(.*\.py|[^:]*)(?::(.*))?", spec, re.DOTALL)
+    name, argument = match.groups("") if match else (spec, "")
+    if name not in shipped() and not name.endswith(".py"):
         raise UserError(f"--config={spec} is neither a .py file nor one of {', '.join(shipped())}")
-    if argument and not get_config.__code__.co_argcount:
-        raise UserError(f"--config={spec}: {name} takes no argument")
+    where = f"{configs.__name__}.{name}" if name in shipped() else name
+    if optional and function not in members(where):
+        return None
+    make = load_object(f"{where}:{function}")
+    if argument and not make.__code__.co_argcount:
+        raise UserError(f"--config={spec}: {function} in {name} takes no argument")
     try:
-        made = get_config(argument) if argument else get_config()
+        return make(argument) if argument else make()
     except (AttributeError, KeyError, TypeError) as error:
         raise UserError(f"--config={spec}: {error}") from error
-    return override(with_defaults(made.to_dict()), overrides or {})
-
-
-def split_spec(spec: str) -> tuple[str, str]:
-    match = re.fullmatch(r"(.*\.py|[^:]*)(?::(.*))?", spec, re.DOTALL)
-    assert match
-    return match[1], match[2] or ""
 
 
 def with_defaults(values: Mapping[str, Any]) -> ConfigDict:
@@ -57,7 +55,7 @@ def with_defaults(values: Mapping[str, Any]) -> ConfigDict:
 
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         nested = isinstance(value, ConfigDict | Mapping)
         flat |= flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}

@@ -5,7 +5,16 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_FOR_PROGRAMS = ("settings", "inputs", "intervals", "buckets", "before", "data", "subsets")
+_FOR_PROGRAMS = (
+    "settings",
+    "inputs",
+    "intervals",
+    "buckets",
+    "before",
+    "data",
+    "subsets",
+    "folder",
+)
 
 
 def show(result: Mapping[str, Any]) -> None:

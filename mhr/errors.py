@@ -17,3 +17,6 @@ class Interrupted(RunError):
     """The job saved its state after SIGTERM and is unfinished: the same command resumes it."""
 
     exit_code = 75  # EX_TEMPFAIL
+
+    def __init__(self, message: str = "stopped by SIGTERM; the same command resumes") -> None:
+        super().__init__(message)

@@ -1,7 +1,8 @@
 """The command line's verbs and their flags."""
 
 import argparse
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from absl.flags import argparse_flags
@@ -18,6 +19,17 @@ SHORTHANDS = {
     "dtype": "model.dtype",
 }
 
+
+def _positive(kind: type) -> Callable[[str], Any]:
+    def positive_number(text: str) -> Any:
+        if not 0 < kind(text) < math.inf:
+            raise ValueError(text)
+        return kind(text)
+
+    return positive_number
+
+
+_AXIS = {"action": "append", "default": [], "metavar": "KEY=A,B"}
 _FLAGS: dict[str, dict[str, Any]] = {
     "config": {"help": f"a .py file or one of {', '.join(shipped())}; then an optional :argument"},
     "workdir": {"help": "the run folder"},
@@ -29,6 +41,17 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "references": {"help": "lines of text, or a dataset file"},
     "tokenized": {"action": "store_true", "help": "the text is already split into words"},
     "profile": {"action": "store_true", "help": "write a trace of three steps for TensorBoard"},
+    "runs": {"nargs": "+", "default": (), "metavar": "RUN", "help": "run folders to evaluate"},
+    "grid": _AXIS | {"help": "an axis of the sweep; give it once for each"},
+    "eval_grid": _AXIS | {"help": "an axis along which each trained run is evaluated"},
+    "shard": {"default": "0/1", "metavar": "I/N", "help": "do only this share of the cells"},
+    "follow": {"nargs": "?", "type": _positive(float), "const": 3600.0, "default": 0.0}
+    | {"metavar": "SECONDS", "help": "wait for a running job's checkpoints, so long for each"},
+    "devices": {"type": _positive(int), "default": 1, "help": "how many the job will have"},
+    "device_memory": {"type": _positive(float), "default": 32.0, "help": "GB on each (32)"},
+    "input_length": {"type": _positive(int), "default": 512, "help": "tokens an example (512)"},
+    "target_length": {"type": _positive(int), "default": 128, "help": "tokens an example (128)"},
+    "compile": {"action": "store_true", "help": "also compile the step for simulated devices"},
     **{name: {"help": f"short for {OVERRIDE}{key}"} for name, key in SHORTHANDS.items()},
 }
 
@@ -39,6 +62,11 @@ VERBS = {
         "profile",
     ),
     "eval": ("score a run's checkpoint, or a pretrained model", "", "workdir config step"),
+    "sweep": (
+        "a grid of evaluations or of runs, in one table",
+        "workdir",
+        "config runs grid eval_grid step shard follow",
+    ),
     "predict": (
         "answer questions, write questions or continue text",
         "model input output",
@@ -47,11 +75,17 @@ VERBS = {
     "prepare": ("write the examples as the model will see them", "config output", ""),
     "score": ("score any system's output", "predictions references", "tokenized"),
     "export": ("write a folder that transformers loads", "workdir output", "step"),
+    "report": ("tables and figures for runs and sweeps", "output", ""),
+    "plan": (
+        "the layout and the memory on each device, from shapes alone",
+        "config",
+        "devices device_memory input_length target_length compile",
+    ),
     "launch": ("start any other verb on many hosts: launch FLAGS -- VERB FLAGS", "", ""),
 }
 """Each verb's summary, its required flags and its optional ones."""
 
-CONFIGURED = ("train", "eval", "predict", "prepare")
+CONFIGURED = ("train", "eval", "sweep", "predict", "prepare", "plan")
 
 
 class _Parser(argparse_flags.ArgumentParser):
@@ -70,9 +104,13 @@ def _parsers() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         epilog = f"{OVERRIDE}KEY=VALUE sets any config key." if verb in CONFIGURED else None
         parsers[verb] = verbs.add_parser(verb, help=summary, description=summary, epilog=epilog)
         for name in f"{required} {optional}".split():
-            parsers[verb].add_argument(f"--{name}", required=name in required, **_FLAGS[name])
+            parsers[verb].add_argument(
+                f"--{name}", required=name in required.split(), **_FLAGS[name]
+            )
     parsers["predict"].add_argument("--task", required=True, choices=("qa", "qg", "text"))
     parsers["score"].add_argument("--task", required=True, choices=("qa", "qg"))
+    parsers["report"].add_argument("workdirs", nargs="+", metavar="W", help="runs and sweeps")
+    parsers["sweep"].set_defaults(step=None)  # All of a run's steps; the best of a sweep's own.
     launch_options.add_arguments(parsers["launch"])
     return top, parsers
 

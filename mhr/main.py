@@ -3,13 +3,14 @@
 import importlib
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from mhr import display, flags
+from mhr import allocator, display, flags
 from mhr.config import load_config
-from mhr.errors import RunError, UserError
+from mhr.errors import Interrupted, RunError, UserError
 from mhr.runs import evaluation_config
 
 FUNCTIONS = {"eval": "eval_run"}  # Any other verb's function has its name.
@@ -20,11 +21,12 @@ def call(arguments: Sequence[str]) -> dict[str, Any]:
     verb, options, overrides = flags.parse(arguments)
     if verb == "eval":
         options["config"] = evaluation_config(options["workdir"], options["config"], overrides)
-    elif "config" in options:
-        options["config"] = load_config(options["config"], overrides)
-    elif verb in flags.CONFIGURED:
-        load_config("base", overrides)
+    elif verb in ("sweep", "predict"):  # They read the configs of runs too.
+        if spec := options.get("config", "base"):
+            load_config(spec, overrides)
         options["overrides"] = overrides
+    elif verb in flags.CONFIGURED:
+        options["config"] = load_config(options["config"], overrides)
     elif verb == "launch":
         flags.parse(options.setdefault("command", []))
     module = importlib.import_module(f"mhr.commands.{verb}")
@@ -42,7 +44,7 @@ def main(arguments: Sequence[str]) -> int:
         return 130
     if "mhr.runtime" not in sys.modules or sys.modules["mhr.runtime"].is_leader():
         display.show(result)
-    return 0
+    return RunError.exit_code if result.get("failed") else 0
 
 
 class _Stderr(logging.StreamHandler):
@@ -54,10 +56,27 @@ class _Stderr(logging.StreamHandler):
 
 
 def run() -> None:
+    allocator.keep_memory()
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X", handlers=[_Stderr()])
     logging.getLogger("mhr").setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates every save.
+    signal.signal(signal.SIGTERM, _interrupt)
+    sys.excepthook = _crash
     sys.exit(main(sys.argv[1:]))
+
+
+def _interrupt(*_: Any) -> None:
+    """Outside the training loop there is nothing to save. An exception would not do: it can land
+    in an import or a finalizer that swallows it."""
+    os.write(2, f"mhr: {Interrupted()}\n".encode())
+    os._exit(Interrupted.exit_code)
+
+
+def _crash(*error: Any) -> None:
+    """Skips the exit handlers, in which JAX waits for hosts that may be gone."""
+    sys.__excepthook__(*error)
+    sys.stderr.flush()
+    os._exit(RunError.exit_code)

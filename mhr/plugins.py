@@ -14,14 +14,14 @@ def load_object(spec: str) -> Any:
     where, _, name = spec.rpartition(":")
     if not name or not (where.endswith(".py") or all(map(str.isidentifier, where.split(".")))):
         raise UserError(f"{spec!r} should be package.module:name or path/to/file.py:name")
-    members = _members(where)
-    if name not in members:
+    found = members(where)
+    if name not in found:
         raise UserError(f"{where} defines no {name!r}")
-    return members[name]
+    return found[name]
 
 
 @functools.cache  # A file runs once, as a module would.
-def _members(where: str) -> dict[str, Any]:
+def members(where: str) -> dict[str, Any]:
     try:
         if not where.endswith(".py"):
             return vars(importlib.import_module(where))

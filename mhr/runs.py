@@ -40,6 +40,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.evaluations = self.path / "eval"
         self.answers = self.path / "answers.json"
+        self.weights_only = self.path / "weights_only.json"
         self._manifest = self.path / "config.json"
 
     def __str__(self) -> str:
@@ -75,6 +76,19 @@ class RunFolder:
             for folder in found
             if folder.name.isdigit() and (local or (folder / "commit_success.txt").exists())
         )
+
+    def is_finished(self) -> bool:
+        return self.weights_only.exists() or (
+            self.exists() and self.read().ends[-1] in self.steps()
+        )
+
+    def keep_weights_only(self, which: str) -> None:
+        """Frees a finished run's optimizer states, and its checkpoints but `which` and the best."""
+        kept = {*self.find_steps(which), *self.find_steps("best")}
+        files.write_json(self.weights_only, sorted(kept))
+        for step in self.steps():
+            folder = self.checkpoints / str(step)
+            (folder / "optimizer" if step in kept else folder).rmtree(missing_ok=True)
 
     def progress(self, step: int) -> dict[str, Any]:
         """What a checkpoint holds beside its arrays."""
@@ -113,11 +127,8 @@ def evaluation_config(
         raise UserError(
             f"{run or '--workdir'} has no checkpoint; to score a pretrained model, give --config"
         )
-    config, named, defaults = run.read().config, {}, flatten(with_defaults({}))
-    if spec:
-        named = flatten(load_config(spec))
-        if os.path.basename(named["task"]) != os.path.basename(config.task):
-            raise UserError(f"--config={spec} is for {named['task']}; {run} trained {config.task}")
+    config, defaults = run.read().config, flatten(with_defaults({}))
+    named = flatten(load_config(spec)) if spec else {}
     chosen = {k: v for k, v in named.items() if k.startswith(_EVALUATION) and v != defaults.get(k)}
     # The machine that evaluates is seldom the one that trained.
     return override(config, {"mesh.fsdp": 1, "mesh.tensor": 1} | chosen | dict(overrides))

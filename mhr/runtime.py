@@ -1,12 +1,10 @@
 """Sets up the process: the allocator, the compilation cache, and the other hosts of a job."""
 
 import contextlib
-import ctypes
 import functools
+import itertools
 import logging
-import mmap
 import os
-import platform
 import re
 import signal
 import threading
@@ -17,12 +15,11 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 from jax.experimental import multihost_utils
 
-from mhr.errors import RunError, UserError
+from mhr import allocator
+from mhr.errors import Interrupted, RunError, UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 # The default order of operations holds more arrays at once, and the default vectors are half as
 # wide as AVX-512's. Both cost time.
 _CPU_FLAGS = (
@@ -37,26 +34,12 @@ compilations: list[str] = []
 @functools.cache
 def start() -> None:
     """Call before anything else touches a device."""
+    allocator.keep_memory()
     os.environ["XLA_FLAGS"] = f"{_CPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
     _join_hosts()
     _cache_compilations()
     if not is_leader():
         logging.getLogger("mhr").setLevel(logging.WARNING)
-    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
-        _tune_allocator()
-
-
-def _tune_allocator() -> None:
-    """glibc would hand each step's scratch memory back, and fault it in again in small pages."""
-    libc = ctypes.CDLL(None)
-    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
-        libc.mallopt(option, value)
-    # The heap grows by addresses only, which are marked for huge pages and then left to be used.
-    libc.malloc.restype = ctypes.c_void_p
-    size = ctypes.c_size_t(min(psutil.virtual_memory().total // 2, 2**34))
-    if address := libc.malloc(size):
-        libc.madvise(ctypes.c_void_p(address - address % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(address))
 
 
 def _join_hosts() -> None:
@@ -123,7 +106,7 @@ def on_leader(action: Callable[[], Any]) -> Any:
     data = np.frombuffer(pickle.dumps(outcome), np.uint8)
     with jax.set_mesh(None):
         size = multihost_utils.broadcast_one_to_all(np.int32(len(data)))
-        data = multihost_utils.broadcast_one_to_all(np.resize(data, size))
+        data = multihost_utils.broadcast_one_to_all(np.resize(data, int(size)))
     outcome = pickle.loads(data.astype(np.uint8).tobytes())
     if isinstance(outcome, Exception):
         raise outcome
@@ -137,16 +120,36 @@ def on_any_host(fact: bool) -> bool:
         return bool(multihost_utils.process_allgather(np.bool_(fact)).any())
 
 
+_stopping, _deferring, _polls = threading.Event(), threading.Event(), itertools.count()
+
+
+def stop_requested() -> bool:
+    """Whether SIGTERM has come. Every host asks at the same points and gets the same answer."""
+    # In a job of several hosts JAX has taken the signal over, and they agree on a point to stop at.
+    if jax.distributed.is_initialized() and multihost_utils.reached_preemption_sync_point(
+        next(_polls)
+    ):
+        _stopping.set()
+    return _stopping.is_set()
+
+
+def stop_if_requested() -> None:
+    """For work that has nothing to save."""
+    if not _deferring.is_set() and stop_requested():
+        raise Interrupted
+
+
 @contextlib.contextmanager
-def stop_signal() -> Iterator[Callable[[int], bool]]:
-    """Yields a function that says whether SIGTERM asks the job to stop after this step. Every host
-    gets the same answer."""
-    if jax.distributed.is_initialized():  # JAX has taken the signal over.
-        yield multihost_utils.reached_preemption_sync_point
-        return
-    received = threading.Event()
+def deferring_stop() -> Iterator[None]:
+    """Inside, SIGTERM only makes `stop_requested` true, so that the work can be saved first."""
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, lambda *_: received.set())
+        stack.callback(_stopping.clear)
+        alone = not jax.distributed.is_initialized()
+        if alone and threading.current_thread() is threading.main_thread():
+            previous = signal.signal(signal.SIGTERM, lambda *_: _stopping.set())
             stack.callback(signal.signal, signal.SIGTERM, previous)
-        yield lambda step: received.is_set()
+        _deferring.set()
+        stack.callback(_deferring.clear)
+        yield
+        if _stopping.is_set():
+            raise Interrupted

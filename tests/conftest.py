@@ -1,9 +1,8 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
-
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "1")
 
 
 @pytest.fixture(scope="session")
@@ -35,3 +34,27 @@ def tiny(tmp_path_factory, world):
     for family, folder in folders.items():
         write_untrained(folder, SIZES[f"{family}-tiny"], texts)
     return folders
+
+
+@pytest.fixture(scope="session")
+def small(tiny):
+    """The overrides of a short run of the tiny T5."""
+    from tests.kit import SMALL
+
+    return SMALL | {"model.name": tiny["t5"]}
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, small):
+    """A finished QA run with all its checkpoints. Tests that would change it copy it."""
+    from mhr.commands.train import train
+    from mhr.config import load_config
+
+    run = tmp_path_factory.mktemp("trained")
+    train(load_config("qa", small | {"checkpoint.keep": 0}), run)
+    return run
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")

@@ -1,8 +1,13 @@
 """Short ways for tests to reach a model, a step and PyTorch's copy of the model."""
 
 import dataclasses
+import json
 import os
 import random
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -85,3 +90,62 @@ def worst_error(actual, expected):
     """Over all weights. A key's bias has no true gradient, so only its rounding noise is there."""
     names = [n for n in expected if not n.endswith(("k_proj.bias", "final_logits_bias"))]
     return max(relative_error(actual[name], expected[name]) for name in names)
+
+
+SMALL = {
+    "world.entities": 300,
+    "world.train": 60,
+    "world.eval": 13,
+    "train.batch_size": 4,
+    "train.steps": 6,
+    "train.log_every": 1,
+    "checkpoint.every": 2,
+    "decode.max_new_tokens": 8,
+}
+"""A run of a few seconds on the generated world."""
+
+
+def flags(overrides):
+    return [f"--config.{key}={value}" for key, value in overrides.items()]
+
+
+def start(*arguments, env=None, **options):
+    """`mhr` in a process of its own."""
+    command = [sys.executable, "-m", "mhr", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=os.environ | (env or {}), **pipes | options)
+
+
+def finish(process, code=0):
+    """The JSON that the process printed, or its stderr if it was to fail."""
+    out, err = process.communicate(timeout=900)
+    assert process.returncode == code, err[-4000:]
+    return err if code else json.loads(out or "null")
+
+
+def start_hosts(count, *arguments):
+    """One job of `count` real processes, which meet on a loopback port."""
+    if count == 1:
+        return [start(*arguments)]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    env = {"MHR_COORDINATOR": address, "MHR_PROCESS_COUNT": str(count), "MHR_HEARTBEAT": "20"}
+    return [start(*arguments, env=env | {"MHR_PROCESS_ID": str(n)}) for n in range(count)]
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().split("\n")[:-1]]
+
+
+def losses_of(run):
+    return [(row["step"], row["loss"]) for row in read_jsonl(Path(run) / "metrics.jsonl")]
+
+
+def weights_of(run, step="latest"):
+    model = open_model(run, step)
+    return jax.device_get(model.load(Engine(load_config("base"), model.description).abstract))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

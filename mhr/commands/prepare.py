@@ -14,6 +14,7 @@ from mhr.commands.inputs import load_inputs
 from mhr.commands.outputs import check_output
 from mhr.data import files
 from mhr.data.contexts import covered
+from mhr.data.retrieval import export_queries
 from mhr.evaluation.engine import make_tokenizing
 from mhr.tasks.catalog import make_task
 from mhr.tasks.examples import Example
@@ -42,6 +43,8 @@ def prepare(config: ConfigDict, output: epath.PathLike) -> dict[str, Any]:
         if context in ("pseudo_gold", "retrieved"):
             records = getattr(splits, split)
             splits.report[split]["coverage"] = 100 * sum(map(covered, records)) / len(records)
+    if any(record.hops for record in splits.train + splits.eval):  # For a retriever of your own.
+        export_queries(splits.train + splits.valid + splits.eval, folder / "queries.jsonl")
     return splits.report
 
 

@@ -7,7 +7,7 @@ import itertools
 import logging
 import math
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,12 +21,13 @@ from mhr.config import with_absolute_paths
 from mhr.data import files
 from mhr.data.records import Record
 from mhr.data.sources import fingerprint
+from mhr.data.splits import Splits
 from mhr.errors import UserError
 from mhr.evaluation.engine import Engine
 from mhr.evaluation.evaluate import answer_keys, evaluate
 from mhr.models.pretrained import Description
 from mhr.models.seq2seq import Weights
-from mhr.models.sharding import batch_shards, to_devices
+from mhr.models.sharding import check_mesh, to_devices
 from mhr.runs import Manifest, RunFolder
 from mhr.tasks.catalog import make_task
 from mhr.tasks.task import Task
@@ -47,23 +48,32 @@ _log = logging.getLogger(__name__)
 
 def train(config: ConfigDict, workdir: epath.PathLike, profile: bool = False) -> dict[str, Any]:
     """Returns the best step's scores on `data.eval`."""
-    config, run = with_absolute_paths(config), RunFolder(workdir)
-    splits, configs = load_inputs(config, ("train", "valid", *["eval"] * bool(config.data.eval)))
-    first_model = functools.cache(lambda: open_model(config.model.name))
-    _Job(config, run, first_model, configs["train"], splits.train, splits.valid).finish(profile)
-
+    run = RunFolder(workdir)
+    splits, configs = fit(config, run, profile)
     best = Checkpointed(run, *run.find_steps("best"))
-    result: dict[str, Any] = {"step": best.step}
-    if config.data.eval:
-        result = evaluate(configs["eval"], best, splits.eval, run.evaluations)
-        rows = files.read_rows(epath.Path(result["folder"]) / "predictions.jsonl")
-        result["examples"] = [
-            {key: row[key] for key in ("question", "answer", "prediction") if key in row}
-            for _, row in itertools.islice(rows, SHOWN_PREDICTIONS)
-        ]
-    if config.data.eval and config.train.eval_first:
-        result["before"] = evaluate(configs["eval"], first_model(), splits.eval, run.evaluations)
+    if not config.data.eval:
+        return {"step": best.step, "data": splits.report}
+
+    result = evaluate(configs["eval"], best, splits.eval, run.evaluations)
+    rows = files.read_rows(epath.Path(result["folder"]) / "predictions.jsonl")
+    result["examples"] = [
+        {key: row[key] for key in ("question", "answer", "prediction") if key in row}
+        for _, row in itertools.islice(rows, SHOWN_PREDICTIONS)
+    ]
+    if config.train.eval_first:
+        untuned = open_model(config.model.name)
+        result["before"] = evaluate(configs["eval"], untuned, splits.eval, run.evaluations)
     return result | {"data": splits.report}
+
+
+def fit(
+    config: ConfigDict, run: RunFolder, profile: bool = False
+) -> tuple[Splits, dict[str, ConfigDict]]:
+    """Brings the run to its last step, and returns what `load_inputs` did."""
+    config = with_absolute_paths(config)
+    splits, configs = load_inputs(config, ("train", "valid", *["eval"] * bool(config.data.eval)))
+    _Job(config, run, configs["train"], splits.train, splits.valid).finish(profile)
+    return splits, configs
 
 
 class _Job:
@@ -73,24 +83,19 @@ class _Job:
         self,
         config: ConfigDict,
         run: RunFolder,
-        first_model: Callable[[], Model],
         resolved: ConfigDict,
         records: Sequence[Record],
         valid: Sequence[Record],
     ) -> None:
-        self.config, self.run, self.first_model = config, run, first_model
+        self.config, self.run = config, run
         self.records, self.valid = records, valid
         self.task = make_task(resolved)
         self.items = self.task.items(records)
         begun = run.exists() and bool(run.steps())
-        self.description = Description.read(run.model) if begun else first_model().description
+        self.description = Description.read(run.model) if begun else self._first_model.description
         self.engine = Engine(config, self.description)
         self.arch = dataclasses.replace(self.engine.arch, remat=config.train.remat)
-        if config.train.batch_size % (shards := batch_shards(self.engine.mesh)):
-            raise UserError(
-                f"train.batch_size is {config.train.batch_size}, which the mesh cannot divide: it "
-                f"splits a batch over {shards} devices"
-            )
+        check_mesh(self.engine.mesh, self.arch.heads, config.train.batch_size)
         self.own_weights = self.task.new_weights(self.arch, np.random.default_rng(config.seed))
         abstract = self.engine.abstract | self.engine.replicated(self.own_weights)
         self.step = Step(self.task, self.arch, self.engine.mesh, abstract)
@@ -109,9 +114,11 @@ class _Job:
         lease = Lease(self.run.path)
         checkpoints = Checkpoints(self.run, self.config.checkpoint.keep)
         with contextlib.ExitStack() as stack:
-            stop_requested = stack.enter_context(runtime.stop_signal())
+            stack.enter_context(runtime.deferring_stop())
             stack.callback(lease.release)
             ends = runtime.on_leader(lambda: self._claim(lease))
+            if self.run.weights_only.exists():
+                return None
             stack.callback(checkpoints.wait)
             stack.enter_context(jax.set_mesh(self.engine.mesh))
             restored = checkpoints.restore(self.step.abstract._asdict())
@@ -145,7 +152,6 @@ class _Job:
                 ends=ends,
                 validate_every=train.eval_every or math.ceil(epochs_apart * self.epoch_steps),
                 validate=functools.partial(_validate, self.task, self.engine, self.valid),
-                stop_requested=stop_requested,
                 profile=profile,
             ).train(state, saved)
 
@@ -158,15 +164,26 @@ class _Job:
             raise UserError(f"--workdir={run} is not a run folder, and training would overwrite it")
         lease.acquire()
         if steps := run.steps():
-            run.write(manifest := reconcile(run.read(), manifest, steps[-1]))
+            old = run.read()
+            manifest = reconcile(old, manifest, steps[-1])
+            if run.weights_only.exists() and manifest.ends != old.ends:
+                raise UserError(
+                    f"a sweep kept only the weights of {run}, so it cannot be extended; a new run "
+                    "can start from them with model.name"
+                )
+            run.write(manifest)
         else:
             run.write(manifest)
             self.description.write(run.model)
             files.write_json(run.answers, sorted(set(answer_keys(self.records))))
         return manifest.ends
 
+    @functools.cached_property
+    def _first_model(self) -> Model:
+        return open_model(self.config.model.name)
+
     def _first_weights(self) -> Weights:
-        model, wanted = self.first_model(), self.step.abstract.weights
+        model, wanted = self._first_model, self.step.abstract.weights
         held = model.manifest.own_weights if isinstance(model, Checkpointed) else ()
         new = {k: np.float32(x) for k, x in self.own_weights.items() if k not in held}
         loaded = model.load({name: x for name, x in wanted.items() if name not in new})

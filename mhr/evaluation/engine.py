@@ -14,7 +14,7 @@ from mhr.errors import UserError
 from mhr.models.layers import ACTIVATIONS
 from mhr.models.pretrained import Description
 from mhr.models.seq2seq import Weights, weight_specs
-from mhr.models.sharding import abstract_weights, make_mesh
+from mhr.models.sharding import abstract_weights, check_mesh, make_mesh
 from mhr.models.tokenizer import Tokenizer
 from mhr.tasks.generation import Generate
 from mhr.tasks.tokenizing import Tokenizing
@@ -34,10 +34,7 @@ class Engine:
         self.mesh = make_mesh(config.mesh.fsdp, config.mesh.tensor)
         if self.arch.activation not in ACTIVATIONS:
             raise UserError(f"mhr does not have this model's activation, {self.arch.activation}")
-        if self.arch.heads % config.mesh.tensor:
-            raise UserError(
-                f"mesh.tensor={config.mesh.tensor} does not divide the {self.arch.heads} heads"
-            )
+        check_mesh(self.mesh, self.arch.heads)
         self.abstract: dict[str, Any] = abstract_weights(weight_specs(self.arch), self.mesh)
 
     def generate(self, weights: Weights, max_new_tokens: int, greedy: bool = False) -> Generate:

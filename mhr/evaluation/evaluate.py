@@ -28,11 +28,16 @@ _log = logging.getLogger(__name__)
 
 
 def evaluate(
-    config: ConfigDict, model: Model, records: Sequence[Record], parent: epath.Path | None
+    config: ConfigDict,
+    model: Model,
+    records: Sequence[Record],
+    parent: epath.Path | None,
+    compute: bool = True,
 ) -> dict[str, Any]:
     """The scores, which are also written with the predictions to a folder under `parent`.
 
-    `config.data.context` is the context that has been applied to `records`.
+    `config.data.context` is the context that has been applied to `records`. Without `compute`, the
+    result is empty unless that folder already holds it.
     """
     runtime.start()
     settings = {k: v for k, v in flatten(config).items() if not k.startswith(NO_BEARING)}
@@ -41,6 +46,8 @@ def evaluate(
     inputs = _digest(settings, model.identity, fingerprint(records), _code_version())
     if folder and (kept := runtime.on_leader(lambda: _finished(folder, inputs))):
         return kept
+    if not compute:
+        return {}
 
     task, engine = make_task(config), Engine(config, model.description)
     rows = task.evaluate(records, engine.generate(model.load(engine.abstract), task.max_new_tokens))

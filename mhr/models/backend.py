@@ -1,6 +1,9 @@
 """Every choice that depends on the backend, each with its reason. docs/speed.md has the figures."""
 
+import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +13,23 @@ from jax.experimental.layout import Layout, with_layout_constraint
 MASKED = -1e30  # An attention logit. It is finite, so that a row of padding gives no NaN.
 
 
+_pretending = contextvars.ContextVar("pretending", default=False)
+
+
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return jax.default_backend() == "cpu" and not _pretending.get()
+
+
+@contextlib.contextmanager
+def as_on_accelerator() -> Iterator[None]:
+    """Traces the code that an accelerator would run, to lower it on a machine without one."""
+    jax.clear_caches()
+    token = _pretending.set(True)
+    try:
+        yield
+    finally:
+        _pretending.reset(token)
+        jax.clear_caches()
 
 
 def matmul(a: Array, b: Array, dtype: str, *, transposed: bool = False) -> Array:

@@ -38,6 +38,16 @@ def make_mesh(fsdp: int = 1, tensor: int = 1, devices: list[Any] | None = None) 
     return jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=devices)
 
 
+def check_mesh(mesh: Mesh, heads: int, batch_size: int = 0) -> None:
+    if heads % mesh.shape["tensor"]:
+        raise UserError(f"mesh.tensor={mesh.shape['tensor']} does not divide the {heads} heads")
+    if batch_size % batch_shards(mesh):
+        raise UserError(
+            f"train.batch_size is {batch_size}, which the mesh cannot divide: it splits a batch "
+            f"over {batch_shards(mesh)} devices"
+        )
+
+
 def batch_shards(mesh: Mesh) -> int:
     return mesh.shape["data"] * mesh.shape["fsdp"]
 

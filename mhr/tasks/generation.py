@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mhr import progress
+from mhr import progress, runtime
 from mhr.decoding.generate import Generator, Memo, Request
 from mhr.decoding.search import Strategy
 from mhr.tasks.examples import Prompt
@@ -58,7 +58,12 @@ class Generate:
         self, requests: list[Request], strategy: Strategy, title: str, memo: Memo | None
     ) -> list[str]:
         with progress.bar(title, len(requests)) as advance:
-            tokens = self._generator(requests, strategy, memo, lambda s: advance(s * len(requests)))
+
+            def on_done(share: float) -> None:
+                advance(share * len(requests))
+                runtime.stop_if_requested()
+
+            tokens = self._generator(requests, strategy, memo, on_done)
         return self._tokenizing.tokenizer.decode(tokens)
 
     def _requests(self, prompts: Sequence[Prompt], limit: int) -> list[Request]:

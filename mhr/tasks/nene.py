@@ -62,7 +62,7 @@ class Nene(Task):
             for term, prompt, text in lessons
         ]
         views = []
-        if rng and essential and self._orders:
+        if rng and essential and self._orders and rng.random() < self.config.nene.order_share:
             count = NEGATIVES[self.config.nene.order_loss]
             negatives = draw_negatives(essential, list(layout.labels), rng)[:count]
             if any(negatives) or not count:
@@ -109,6 +109,7 @@ class Nene(Task):
         rows = [row for chunk in _chunks(records) for row in self._rows(chunk, generate, variants)]
         for record, row in zip(records, rows, strict=True):
             row |= {"group": record.group, "type": record.type, "reference": record.question}
+            row["context"] = [[p.title, list(p.sentences)] for p in record.paragraphs]
             if record.supporting:
                 row["supporting"] = _named(record, record.supporting)
         return rows

@@ -96,7 +96,10 @@ class Checkpoints:
     def _open(self, items: Mapping[str, Any]) -> ocp.CheckpointManager:
         if self._manager is None:
             policies = ocp.checkpoint_managers
-            keep = [policies.LatestN(n=self._keep or None), policies.BestN(get_metric_fn=merit, n=1)]
+            keep = [
+                policies.LatestN(n=self._keep or None),
+                policies.BestN(get_metric_fn=merit, n=1),
+            ]
             options = ocp.CheckpointManagerOptions(
                 best_fn=merit,
                 preservation_policy=policies.AnyPreservationPolicy(keep),

@@ -36,7 +36,6 @@ class Trainer:
     ends: list[int]
     validate_every: int
     validate: Callable[[Weights], dict[str, float]]  # Its "score" chooses the best step.
-    stop_requested: Callable[[int], bool]
     profile: bool = False
 
     def train(self, state: State, saved: Mapping[str, Any]) -> None:
@@ -56,7 +55,7 @@ class Trainer:
                 state, measured = self.update(state, update, step, rate)
                 unread.append((step, measured, update.sizes | {"wait": wait}))
 
-                stopping = self.stop_requested(step) and step < end
+                stopping = runtime.stop_requested()
                 validating = step % self.validate_every == 0 or step == end
                 saving = validating or stopping or _due(step, config.checkpoint.every)
                 logging_row = validating or _due(step, config.train.log_every)

@@ -31,7 +31,7 @@ def choose_shape(
 
     candidates = sorted(set(_candidates(updates, shards, budget, multiple)))
     promising = sorted(candidates, key=lambda pair: pair[1] * _cost(pair[0], arch, shards))
-    return min(dict.fromkeys(shape for shape, _ in promising[:16]), key=total)
+    return min(dict.fromkeys(shape for shape, _ in promising[:32]), key=total)
 
 
 def _cost(shape: Shape, arch: Architecture, shards: int) -> float:
@@ -54,12 +54,13 @@ def _candidates(
     top = np.quantile(longest, 0.99)
     lengths = {round_up(x, multiple) for x in (top, max(longest), 1.15 * top, 1.5 * top, 2 * top)}
     size = len(updates[0])
-    for count in sorted({round_up(size / 2**n, shards) for n in range(size.bit_length() + 1)}):
+    counts = {*range(1, min(size, 8)), *(size / 2**n for n in range(size.bit_length()))}
+    for count in sorted({round_up(count, shards) for count in counts}):
         groups = [group for update in updates for group in _even_groups(update, count)]
         targets = [sum(example.target_length for example in group) for group in groups]
         for length in lengths:
             rows = [fit([min(n, length) for n in window_lengths(g)], length)[1] for g in groups]
-            for share in (0.75, 0.95, 1.0):
+            for share in (0.5, 0.9, 1.0):
                 own_rows = max(math.ceil(np.quantile(rows, share)), 1)
                 target = round_up(np.quantile(targets, max(share, 0.95)), multiple)
                 per_device = budget // (own_rows * length + target)
@@ -68,7 +69,7 @@ def _candidates(
                     together = round_up(count / passes, shards)
                     examples = min(4 * math.ceil(size / count), size)
                     shape = Shape(together, own_rows, length, target, examples)
-                    yield shape, passes + (1 - share) * passes / 2
+                    yield shape, passes + 1 - share
 
 
 def _even_groups(update: Group, count: int) -> list[Group]:

@@ -2,9 +2,9 @@ import jax
 import numpy as np
 import pytest
 
+from mhr.config import load_config
 from mhr.data.contexts import apply_context
 from mhr.data.sources import load_records
-from mhr.config import load_config
 from mhr.models.dropout import NO_DROPOUT
 from mhr.models.seq2seq import bind
 from mhr.tasks import losses

@@ -11,7 +11,9 @@ def test_the_combined_loss_is_the_papers(tiny, world, family):
     import torch
     import torch.nn.functional as F
 
-    bench = Bench(tiny[family], "nene", {"nene.encoder": "joint", "nene.alpha": 0.7})
+    bench = Bench(
+        tiny[family], "nene", {"nene.encoder": "joint", "nene.alpha": 0.7, "nene.order_share": 1.0}
+    )
     examples = bench.examples(world[:4])
 
     def pooled(example, view):

@@ -1,0 +1,28 @@
+"""Keeps glibc from handing a step's scratch memory back, only to fault it in again."""
+
+import ctypes
+import functools
+import importlib.util
+import mmap
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_HEAP_BYTES = 2**34
+
+
+@functools.cache
+def keep_memory() -> None:
+    """For a job on the CPU. It reaches only threads that start later, so call it early."""
+    accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    if platform.libc_ver()[0] != "glibc" or (accelerated and os.getenv("JAX_PLATFORMS") != "cpu"):
+        return
+    libc = ctypes.CDLL(None)
+    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+        libc.mallopt(option, value)
+    # The heap grows by addresses only, which are marked for huge pages and then left to be used.
+    libc.malloc.restype = ctypes.c_void_p
+    size = ctypes.c_size_t(min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2, _HEAP_BYTES))
+    if address := libc.malloc(size):
+        libc.madvise(ctypes.c_void_p(address - address % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(address))

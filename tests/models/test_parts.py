@@ -1,0 +1,83 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mhr.models.attention import attend, relative_buckets, toeplitz
+from mhr.models.cpu_attention import attend_by_head
+from mhr.models.dropout import Dropout
+from mhr.models.packing import fit, standard_size
+from tests.kit import relative_error
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_masks_are_fair_and_independent(rate):
+    streams = [Dropout(rate, jnp.uint32(key)).fork(site) for key in (0, 1) for site in (0, 1)]
+    masks = [np.asarray(stream.keep((512, 512))) for stream in streams]
+    shifted = [np.roll(masks[0], by, axis) for axis in (0, 1) for by in (1, 2, 16, 256)]
+    noise = 5 / 512  # Five standard errors of a correlation.
+    for mask in masks:
+        assert abs(mask.mean() - (1 - rate)) < noise * (rate * (1 - rate)) ** 0.5
+        for axis in (0, 1):
+            assert mask.mean(axis).var() == pytest.approx(rate * (1 - rate) / 512, rel=0.3)
+    correlations = np.corrcoef([mask.ravel() for mask in masks + shifted])
+    assert np.abs(correlations - np.eye(len(correlations))).max() < noise
+    assert streams[0](jnp.ones((512, 512))).mean() == pytest.approx(1, abs=noise)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_buckets_are_those_of_transformers(causal):
+    torch = pytest.importorskip("torch", reason="PyTorch is the oracle")
+    from transformers.models.t5.modeling_t5 import T5Attention
+
+    offsets = np.arange(-600, 600)
+    expected = T5Attention._relative_position_bucket(torch.tensor(offsets), not causal, 32, 128)
+    np.testing.assert_array_equal(relative_buckets(offsets, 32, 128, causal), expected)
+
+
+def test_toeplitz_holds_key_minus_query():
+    matrix = toeplitz(jnp.arange(-5, 5)[None])[0]
+    np.testing.assert_array_equal(matrix, np.arange(5)[None] - np.arange(5)[:, None])
+
+
+def test_attention_by_head_has_the_gradients_of_plain_attention_under_dropout():
+    rng = np.random.default_rng(0)
+    q, k, v, g = (np.float32(rng.normal(size=(2, 3, 24, 8))) for _ in range(4))
+    bias, mask = np.float32(rng.normal(size=(3, 24, 24))), rng.random((2, 24, 24)) < 0.7
+    dropout = Dropout(0.3, jnp.uint32(7))
+
+    def plain(q, k, v, bias):
+        heads = [(x[:, h, None] for x in (q, k, v)) for h in range(3)]
+        each = [
+            attend(*own, mask, bias[h, None], dropout.fork(h), "float32")
+            for h, own in enumerate(heads)
+        ]
+        return jnp.concatenate(each, 1)
+
+    def by_head(q, k, v, bias):
+        return attend_by_head(q, k, v, mask, bias, dropout)
+
+    def outputs(function):
+        out, pullback = jax.vjp(function, q, k, v, bias)
+        return out, *pullback(g)
+
+    pairs = zip(*(jax.jit(outputs, static_argnums=0)(f) for f in (by_head, plain)), strict=True)
+    assert max(relative_error(*pair) for pair in pairs) < 0.02
+
+
+def test_fitted_sequences_never_overlap():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        lengths = rng.integers(1, 33, rng.integers(1, 40)).tolist()
+        places, rows = fit(lengths, 32)
+        used = np.zeros((rows, 32), int)
+        for (row, start), length in zip(places, lengths, strict=True):
+            used[row, start : start + length] += 1
+        assert used.max() == 1
+        assert used.sum() == sum(lengths)
+        assert rows <= 11 / 9 * -(-sum(lengths) // 16)
+
+
+def test_standard_sizes():
+    assert sorted({standard_size(n) for n in range(200)}) == [32, 48, 64, 96, 128, 192, 256]
+    assert all(standard_size(n, 1) >= n for n in range(200))

@@ -1,0 +1,114 @@
+import random
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mhr.config import load_config
+from mhr.data.records import Answer, Paragraph, Record
+from mhr.models.dropout import NO_DROPOUT
+from mhr.models.seq2seq import bind
+from mhr.tasks import losses
+from mhr.tasks.layouts import LAYOUTS
+from mhr.tasks.nene import Nene, draw_negatives
+from tests.kit import Bench
+
+RECORD = Record(
+    id="r",
+    question="Q?",
+    answers=(Answer("Oslo"),),
+    paragraphs=(
+        Paragraph("Ann", ("Ann writes.", "", "Born in Oslo.")),
+        Paragraph("A; B", ("By Ann.", "Long.")),
+        Paragraph("ann", ("Another.",)),
+    ),
+    supporting=((0, 2), (1, 0)),
+)
+ENCODERS = pytest.mark.parametrize("encoder", ["joint", "set"])
+
+
+def layout(encoder, record=RECORD, rng=None):
+    return LAYOUTS[encoder](record, load_config("nene"), rng)
+
+
+def test_the_published_prompts():
+    task = Nene(load_config("nene", {"nene.encoder": "joint"}))
+    example = task.example(replace(RECORD, paragraphs=RECORD.paragraphs[:2]), None)
+    assert [segment.text for segment in example.segments] == [
+        "generate question: answer: Oslo, context: A; B: By Ann. Ann: Born in Oslo. "
+        "documents: Ann: Ann writes. Born in Oslo. A; B: By Ann. Long.",
+        "select relevant document indexes: answer: Oslo, context: "
+        "Ann: [1] Ann writes. [2] Born in Oslo. A; B: [3] By Ann. [4] Long.",
+    ]
+    assert [target.text for target in example.targets] == ["Q?", "2; 3;"]
+
+
+@ENCODERS
+def test_any_selection_is_read_back_in_any_order(encoder):
+    for seed in range(30):
+        own = layout(encoder, rng=(rng := random.Random(seed)))
+        selected = rng.sample(sorted(own.labels), rng.randint(1, 5))
+        assert sorted(own.parse(own.selection_text(selected))) == sorted(selected)
+
+
+def test_malformed_repeated_and_unknown_indexes_are_dropped():
+    assert sorted(layout("joint").parse("2; 2, x 99 0 3 " + "9" * 5000)) == [(0, 2), (1, 0)]
+
+
+@ENCODERS
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(text=st.text() | st.text("Ann [12];"))
+def test_any_ranker_output_gives_real_sentences(encoder, text):
+    own = layout(encoder)
+    selected = own.parse(text)
+    assert len(set(selected)) == len(selected)
+    assert set(selected) <= own.labels.keys()
+
+
+def test_negatives():
+    sentences = [(0, n) for n in range(6)]
+    for seed in range(30):
+        easy, hard = draw_negatives(sentences[:3], sentences, random.Random(seed))
+        assert sorted(easy) == sentences[3:]
+        assert len(hard) == 3
+        assert 0 < len(set(hard) & set(sentences[:3])) < 3
+    assert draw_negatives(sentences[:1], sentences[:1], random.Random(0)) == [[], []]
+
+
+def test_documents_are_shuffled_afresh():
+    task = Nene(load_config("nene:paper"))
+    assert len({task.example(RECORD, random.Random(n)).segments[1] for n in range(10)}) > 5
+
+
+@ENCODERS
+def test_supporting_facts_reach_only_the_oracle(encoder):
+    def prompts(record):
+        seen = []
+        task = Nene(load_config("nene", {"nene.encoder": encoder}))
+        task.validate([record], lambda asked, *_, **__: seen.extend(asked) or ["1; Ann [1];"])
+        return seen
+
+    assert len(prompts(RECORD)) == 2
+    assert prompts(RECORD) == prompts(replace(RECORD, supporting=((2, 0),), question="Other?"))
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_no_order_of_paragraphs_changes_the_set_encoders_logits(tiny, world, family):
+    bench = Bench(tiny[family], "nene", {"nene.encoder": "set", "nene.order_loss": "none"})
+
+    @jax.jit
+    def logits(batch):
+        model = bind(bench.arch, bench.weights)
+        return losses.decode(model, batch, losses.encode(model, batch, NO_DROPOUT), NO_DROPOUT)
+
+    for record, other in zip(world[:3], world[3:], strict=False):
+        record = replace(record, paragraphs=record.paragraphs + other.paragraphs)
+        examples = [bench.task.example(record, random.Random(seed)) for seed in range(4)]
+        batches = [bench.update([example], (1, 4, 256, 128, 1)).batches[0] for example in examples]
+        assert len({example.segments for example in examples}) > 1
+        first, *others = (logits(batch)[batch.term > 0] for batch in batches)
+        for shuffled in others:
+            np.testing.assert_allclose(shuffled, first, atol=1e-4)

@@ -1,0 +1,116 @@
+import shutil
+
+import numpy as np
+import pytest
+from etils import epath
+
+from mhr.commands.train import train
+from mhr.config import load_config
+from mhr.errors import RunError, UserError
+from mhr.runs import RunFolder
+from mhr.training import lease
+from tests.kit import losses_of, read_jsonl, snapshot, weights_of
+
+
+@pytest.fixture
+def config(small):
+    return lambda more=None: load_config("qa", small | {"checkpoint.keep": 0} | (more or {}))
+
+
+def test_a_finished_run_is_left_as_it_is(run, config):
+    before = snapshot(run)
+    assert train(config(), run)["count"] == 13
+    assert snapshot(run) == before
+
+
+def test_an_extension_keeps_the_past(run, trained, config):
+    train(config({"train.steps": 9}), run)
+    rows = read_jsonl(run / "metrics.jsonl")
+    assert rows[:6] == read_jsonl(trained / "metrics.jsonl")
+    assert [row["step"] for row in rows] == list(range(1, 10))
+    assert RunFolder(run).read().ends == [6, 9]
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        ({"train.learning_rate": 0.1}, r"train.learning_rate: 0.0005 -> 0.1"),
+        ({"world.seed": 5}, r"(?s)the train records of world: .*world.seed: 0 -> 5"),
+        ({"train.steps": 4}, "6 -> 4"),
+    ],
+)
+def test_a_change_is_refused_and_shown(run, config, change, shown):
+    before = snapshot(run)
+    with pytest.raises(UserError, match=shown):
+        train(config(change), run)
+    assert snapshot(run) == before
+
+
+@pytest.mark.parametrize("item", ["weights", "optimizer", "progress"])
+def test_a_truncated_checkpoint_is_set_aside(run, trained, config, caplog, item):
+    files = [file for file in (run / "checkpoints/6" / item).rglob("*") if file.is_file()]
+    largest = max(files, key=lambda file: file.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[: largest.stat().st_size // 2])
+    train(config(), run)
+    assert "is damaged" in caplog.text
+    assert "Step 6 is set aside" in caplog.text
+    assert losses_of(run) == losses_of(trained)
+    np.testing.assert_equal(weights_of(run), weights_of(trained))
+
+
+def test_a_full_disk_stops_the_run_and_it_goes_on_later(run, trained, config, monkeypatch):
+    shutil.rmtree(run / "checkpoints/6")
+    room = iter([shutil.disk_usage(run)])  # Enough at the start, and none at the save.
+    with monkeypatch.context() as patch:
+        full = shutil.disk_usage(run)._replace(free=10)
+        patch.setattr(shutil, "disk_usage", lambda _: next(room, full))
+        with pytest.raises(RunError, match=r"the disk is full.*goes on from step 4"):
+            train(config(), run)
+    train(config(), run)
+    assert losses_of(run) == losses_of(trained)
+
+
+def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, config):
+    wild = {"train.learning_rate": 1e30, "checkpoint.every": 1, "train.warmup": 0.0}
+    with pytest.raises(RunError, match="not finite at step"):
+        train(config(wild), tmp_path)
+    assert all(np.isfinite(x).all() for x in weights_of(tmp_path).values())
+    assert np.isfinite(losses_of(tmp_path)).all()
+
+
+def test_the_latest_and_the_best_are_kept(tmp_path, config, monkeypatch):
+    scores = iter([1.0, 9.0, 2.0, 3.0, 4.0, 5.0])
+    monkeypatch.setattr("mhr.commands.train._validate", lambda *_: {"score": next(scores)})
+    result = train(config({"checkpoint.keep": 2, "train.eval_every": 1}), tmp_path)
+    assert RunFolder(tmp_path).steps() == [2, 5, 6]
+    assert result["step"] == 2
+
+
+def test_a_new_run_starts_from_anothers_weights_and_freezes_some(trained, tmp_path, config):
+    keys = {"model.name": str(trained), "train.freeze": "^encoder", "train.optimizer": "adafactor"}
+    train(config(keys | {"train.steps": 2, "data.eval": ""}), tmp_path)
+    old, new = weights_of(trained, "best"), weights_of(tmp_path)
+    same = {name for name in old if np.array_equal(old[name], new[name])}
+    assert same == {name for name in old if name.startswith("encoder")}
+
+
+def test_a_folder_of_other_things_is_not_overwritten(tmp_path, config):
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(UserError, match="not a run folder"):
+        train(config(), tmp_path)
+    assert snapshot(tmp_path) == {tmp_path / "config.json": b"{}"}
+
+
+def test_another_hosts_lease_holds_only_while_it_is_renewed(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRE_SECONDS", 0.5)
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.02)
+    with monkeypatch.context() as patch:
+        patch.setattr("socket.gethostname", lambda: "elsewhere")
+        (far := lease.Lease(epath.Path(tmp_path))).acquire()
+    with pytest.raises(UserError, match="on elsewhere is training"):
+        lease.Lease(epath.Path(tmp_path)).acquire()
+    left_behind = (tmp_path / "lease.json").read_bytes()
+    far.release()
+    (tmp_path / "lease.json").write_bytes(left_behind)
+    (near := lease.Lease(epath.Path(tmp_path))).acquire()
+    near.release()

@@ -1,0 +1,104 @@
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from mhr.config import load_config
+from mhr.training.optimizers import learning_rate, make_optimizer
+from tests.kit import Bench, relative_error, worst_error
+
+EVERY_VIEW = {"nene.order_share": 1.0}
+
+
+def assert_same(actual, expected):
+    assert relative_error(actual[1], expected[1]) < 1e-5
+    assert worst_error(actual[0], expected[0]) < 1e-4
+
+
+@pytest.mark.parametrize(("family", "encoder"), [("t5", "joint"), ("bart", "set")])
+def test_packing_accumulation_and_remat_change_nothing(tiny, world, family, encoder):
+    overrides = EVERY_VIEW | {"nene.encoder": encoder}
+    bench = Bench(tiny[family], "nene", overrides)
+    examples = bench.examples(world[:6])
+    one_batch, one_example = (1, 12, 512, 512, 6), (1, 5, 256, 96, 1)
+    assert [len(bench.update(examples, s).batches) for s in (one_batch, one_example)] == [1, 6]
+    expected = bench.gradients(examples, one_batch)
+    assert_same(bench.gradients(examples, one_example), expected)
+    again = Bench(tiny[family], "nene", overrides | {"train.remat": True})
+    assert_same(again.gradients(examples, one_batch), expected)
+
+
+def test_packed_equals_one_sequence_a_row(tiny, world):
+    bench = Bench(tiny["t5"])
+    examples = bench.examples(world[:3])
+    unpacked = bench.gradients(examples, (len(examples), 1, 192, 48, 1))
+    assert_same(bench.gradients(examples, (1, 2, 640, 256, 16)), unpacked)
+
+
+def compare_meshes(folder, family):
+    """Runs in a process that has 8 simulated devices."""
+    from mhr.data.sources import load_records
+    from mhr.models.sharding import batch_shards
+
+    def gradients(overrides):
+        bench = Bench(folder, "nene", EVERY_VIEW | {"nene.encoder": "set"} | overrides)
+        records = load_records("world", bench.config, "eval")[:11]
+        shards = batch_shards(bench.engine.mesh)
+        return bench.gradients(bench.examples(records), (shards, 6, 192, 96, 2), shards)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "devices", lambda: jax.local_devices()[:1])
+        expected = gradients({})
+    layouts = {"t5": [(1, 1), (8, 1), (1, 4), (2, 2)], "bart": [(2, 2)]}
+    for fsdp, tensor in layouts[family]:
+        assert_same(gradients({"mesh.fsdp": fsdp, "mesh.tensor": tensor}), expected)
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_eight_devices_in_each_layout_equal_one(tiny, family):
+    code = "import sys; from tests.training.test_step import compare_meshes as f; f(*sys.argv[1:])"
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run([sys.executable, "-c", code, tiny[family], family], env=env)
+    assert done.returncode == 0
+
+
+def test_adamw_with_clipping_is_pytorchs():
+    torch = pytest.importorskip("torch", reason="PyTorch is the oracle")
+    rng, train = np.random.default_rng(0), load_config("base", {"train.weight_decay": 0.1}).train
+    weights = {"w.weight": np.float32(rng.normal(size=(4, 3))), "w.bias": np.ones(3, np.float32)}
+    theirs = {name: torch.tensor(x, requires_grad=True) for name, x in weights.items()}
+    groups = [{"params": [x], "weight_decay": 0.1 * (x.ndim > 1)} for x in theirs.values()]
+    reference, optimizer = torch.optim.AdamW(groups, lr=0.01), make_optimizer(train, 0.01)
+    state = optimizer.init(weights)
+    for scale in (3.0, 0.1, 1.0):
+        gradients = {
+            name: np.float32(scale * rng.normal(size=x.shape)) for name, x in weights.items()
+        }
+        changes, state = optimizer.update(gradients, state, weights)
+        weights = jax.tree.map(np.add, weights, changes)
+        for name, x in theirs.items():
+            x.grad = torch.tensor(gradients[name])
+        torch.nn.utils.clip_grad_norm_(theirs.values(), 1.0)
+        reference.step()
+    assert worst_error(weights, {name: x.detach().numpy() for name, x in theirs.items()}) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0.5, 1, 1, 0.853553, 0.5, 0.146447]),
+        ("cosine_restarts", [0.5, 1, 1, 0.5, 1, 0.5]),
+    ],
+)
+def test_schedules_and_their_extension(schedule, expected):
+    keys = {"schedule": schedule, "warmup": 2.0, "cycles": 2, "learning_rate": 1.0}
+    train = load_config("base", {f"train.{key}": value for key, value in keys.items()}).train
+    extended = [learning_rate(train, [6, 12], step) for step in range(12)]
+    assert [learning_rate(train, [6], step) for step in range(6)] == extended[:6]
+    assert extended[:6] == pytest.approx(expected, abs=1e-6)
+    assert extended[7:] == extended[1:6]
