@@ -49,6 +49,7 @@ setup(
         "meteor": ["pycocoevalcap"],
         "tfds": ["importlib_resources", "tensorflow-datasets"],
         "torch": ["torch"],
+        "peers": ["accelerate", "ctranslate2", "torch==2.13.0"],
         "test": TEST,
         "dev": [*TEST, "mypy", "ruff"],
     },

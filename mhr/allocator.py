@@ -7,7 +7,12 @@ import mmap
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_OPTIONS = {
+    -1: -1,  # M_TRIM_THRESHOLD: never shrink the heap.
+    -4: 0,  # M_MMAP_MAX: take large blocks from the heap too.
+    -8: 1,  # M_ARENA_MAX: one heap, as other threads' heaps cannot hold large blocks.
+    1: 0,  # M_MXFAST: merge small free blocks, which would otherwise split the large ones.
+}
 _HEAP_BYTES = 2**34
 
 
@@ -18,7 +23,7 @@ def keep_memory() -> None:
     if platform.libc_ver()[0] != "glibc" or (accelerated and os.getenv("JAX_PLATFORMS") != "cpu"):
         return
     libc = ctypes.CDLL(None)
-    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+    for option, value in _OPTIONS.items():
         libc.mallopt(option, value)
     # The heap grows by addresses only, which are marked for huge pages and then left to be used.
     libc.malloc.restype = ctypes.c_void_p

@@ -117,7 +117,8 @@ def _parsers() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
 
 def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any], dict[str, str]]:
     """The verb, its flags, and the config keys that are overridden."""
-    own, overrides, extra = [], {}, {}
+    own, overrides = [], {}
+    extra: dict[str, Any] = {}
     words = iter(arguments)
     for word in words:
         if word == "--" and arguments[0] == "launch":

@@ -20,11 +20,13 @@ from jax.experimental import multihost_utils
 from mhr import allocator
 from mhr.errors import Interrupted, RunError, UserError
 
-# The default order of operations holds more arrays at once, and the default vectors are half as
-# wide as AVX-512's. Both cost time.
-_CPU_FLAGS = (
-    "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED --xla_cpu_prefer_vector_width=512"
+_XLA_FLAGS = (
+    "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # Holds fewer arrays at once.
+    "--xla_cpu_prefer_vector_width=512",  # The default is half of AVX-512's.
+    "--xla_gpu_enable_triton_gemm=false",  # Tuning a kernel for each product takes minutes.
 )
+"""A user's own XLA_FLAGS come after these, and win."""
+
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 compilations: list[str] = []
@@ -35,7 +37,7 @@ compilations: list[str] = []
 def start() -> None:
     """Call before anything else touches a device."""
     allocator.keep_memory()
-    os.environ["XLA_FLAGS"] = f"{_CPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
+    os.environ["XLA_FLAGS"] = " ".join([*_XLA_FLAGS, os.environ.get("XLA_FLAGS", "")])
     _join_hosts()
     _cache_compilations()
     if not is_leader():
@@ -61,9 +63,9 @@ def _join_hosts() -> None:
 
 
 def _cache_compilations() -> None:
-    if not jax.config.jax_compilation_cache_dir:
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        jax.config.update("jax_compilation_cache_dir", str(Path(home, "mhr", "compiled")))
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    folder = jax.config.values["jax_compilation_cache_dir"] or str(Path(home, "mhr", "compiled"))
+    jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     show = warnings.showwarning
 
@@ -74,7 +76,7 @@ def _cache_compilations() -> None:
         )
         if not broken:
             return show(message, *args, **kwargs)
-        for entry in Path(jax.config.jax_compilation_cache_dir).glob(f"{broken[1]}-*"):
+        for entry in Path(folder).glob(f"{broken[1]}-*"):
             entry.unlink(missing_ok=True)
         return None
 

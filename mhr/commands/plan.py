@@ -108,7 +108,7 @@ def _compiled(step: Step, shape: Shape, mesh: Any, terms: int) -> dict[str, floa
         apply = step.apply.lower(step.abstract, *gradients.out_info, np.float32(0))
     used = {}
     for name, lowered in (("gradients", gradients), ("optimizer_update", apply)):
-        stats = lowered.compile().memory_analysis()
+        stats: Any = lowered.compile().memory_analysis()
         used[name] = stats.argument_size_in_bytes + stats.temp_size_in_bytes
         used[name] += stats.output_size_in_bytes - stats.alias_size_in_bytes
     used["gradients"] += _per_device(step.abstract.optimizer)  # Held meanwhile.

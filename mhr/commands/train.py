@@ -183,7 +183,8 @@ class _Job:
         return open_model(self.config.model.name)
 
     def _first_weights(self) -> Weights:
-        model, wanted = self._first_model, self.step.abstract.weights
+        model = self._first_model
+        wanted: dict[str, Any] = self.step.abstract.weights
         held = model.manifest.own_weights if isinstance(model, Checkpointed) else ()
         new = {k: np.float32(x) for k, x in self.own_weights.items() if k not in held}
         loaded = model.load({name: x for name, x in wanted.items() if name not in new})

@@ -88,7 +88,7 @@ def fill(model: Model, state: State, slots: Array, orders: Orders, states: Array
     progress = _begin(orders, state.progress.tokens.shape[1], model.arch.start_id)
     new = (orders, progress, model.remember(states))
     filled = jax.tree.map(lambda old, x: old.at[slots].set(x, mode="drop"), state[:3], new)
-    return State(*filled, state.cache, state.cursor)
+    return state._replace(orders=filled[0], progress=filled[1], memory=filled[2])
 
 
 def run(model: Model, strategy: Strategy, state: State, until_done: Array) -> State:

@@ -19,7 +19,7 @@ def attend(
     bias [heads, Q or 1, K]. The softmax is in float32, since T5's logits are not scaled."""
     if on_cpu() and dtype == "bfloat16" and q.shape[2] > FEW_QUERIES:
         return attend_by_head(q, k, v, mask, bias, dropout)
-    logits = matmul(q, k, dtype, transposed=True)
+    logits = matmul(q, k, dtype, transposed=True, logits=True)
     if bias is not None:
         logits += bias
     weights = jax.nn.softmax(jnp.where(mask[:, None], logits, MASKED))

@@ -1,4 +1,4 @@
-"""Every choice that depends on the backend, each with its reason. docs/speed.md has the figures."""
+"""Matrix products, and every choice in them that depends on the backend, with its reason."""
 
 import contextlib
 import contextvars
@@ -11,7 +11,6 @@ from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
 MASKED = -1e30  # An attention logit. It is finite, so that a row of padding gives no NaN.
-
 
 _pretending = contextvars.ContextVar("pretending", default=False)
 
@@ -32,41 +31,48 @@ def as_on_accelerator() -> Iterator[None]:
         jax.clear_caches()
 
 
-def matmul(a: Array, b: Array, dtype: str, *, transposed: bool = False) -> Array:
-    """`a @ b`, or `a @ b.mT`, with operands rounded to `dtype` and a float32 result.
+def matmul(
+    a: Array, b: Array, dtype: str, *, transposed: bool = False, logits: bool = False
+) -> Array:
+    """`a @ b`, or `a @ b.mT`, in float32 from operands rounded to `dtype`.
 
-    `b` has the leading axes of `a`, or none.
+    `b` has the leading axes of `a`, or none. An accelerator rounds the result too, which halves
+    its memory traffic, unless it is `logits` for a softmax.
     """
     if dtype == "float32":  # Accelerators would otherwise round the operands.
-        return _dot(a, b, transposed, precision="highest")
-    if not on_cpu():
-        return _dot(a.astype(dtype), b.astype(dtype), transposed)
+        return _einsum(a, b, transposed, "float32", precision="highest")
+    if not (logits or on_cpu()):
+        return _einsum(a.astype(dtype), b.astype(dtype), transposed, dtype).astype(jnp.float32)
     rows = a.reshape(-1, a.shape[-1]) if b.ndim == 2 else a
-    return _cpu_matmul(rows, b, transposed).reshape(*a.shape[:-1], -1)
+    return _wide_matmul(rows, b, transposed).reshape(*a.shape[:-1], -1)
 
 
-def _dot(a: Array, b: Array, transposed: bool, precision: str | None = None) -> Array:
+def _einsum(
+    a: Array, b: Array, transposed: bool, result: str, precision: str | None = None
+) -> Array:
     spec = "...mk,...nk->...mn" if transposed else "...mk,...kn->...mn"
-    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32, precision=precision)
+    return jnp.einsum(spec, a, b, preferred_element_type=result, precision=precision)
 
 
-def cpu_dot(a: Array, b: Array, transposed: bool = False) -> Array:
-    """XLA's fast CPU kernel wants bfloat16 operands, a float32 result and more than one row: a
-    single row is over ten times slower than two."""
+def dot(a: Array, b: Array, transposed: bool = False) -> Array:
+    """Bfloat16 operands and a float32 result: the only form that XLA's fast CPU kernel takes."""
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    if min(b.shape[-2:]) < 8:  # The kernel turns down such thin products.
-        return _dot(a.astype(jnp.float32), b.astype(jnp.float32), transposed)
-    if a.shape[-2] == 1:
-        return _dot(jnp.concatenate([a, jnp.zeros_like(a)], -2), b, transposed)[..., :1, :]
-    return _dot(a, b, transposed)
+    if on_cpu() and min(b.shape[-2:]) < 8:  # The kernel turns down such thin products.
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+    elif on_cpu() and a.shape[-2] == 1:  # One row is over ten times slower than two.
+        return dot(jnp.concatenate([a, jnp.zeros_like(a)], -2), b, transposed)[..., :1, :]
+    return _einsum(a, b, transposed, "float32")
 
 
-def cpu_outer(a: Array, b: Array) -> Array:
-    """`a.mT @ b`. XLA would fold the transpose into the product and fall back to float32 at half
-    the rate, so whichever side is cheaper to move is laid out anew."""
+def outer(a: Array, b: Array) -> Array:
+    """`a.mT @ b`. On a CPU, XLA would fold the transpose into the product and fall back to float32
+    at half the rate, so whichever side is cheaper to move is laid out anew."""
+    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    if not on_cpu():
+        return dot(a.mT, b)
     if a.size <= b.size + 2 * a.size // a.shape[-2] * b.shape[-1]:
-        return cpu_dot(_pinned(a.astype(jnp.bfloat16).mT), b)
-    return _pinned(cpu_dot(_pinned(b.astype(jnp.bfloat16).mT), a)).mT
+        return dot(_pinned(a.mT), b)
+    return _pinned(dot(_pinned(b.mT), a)).mT
 
 
 def _pinned(x: Array) -> Array:
@@ -74,18 +80,19 @@ def _pinned(x: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _cpu_matmul(a: Array, b: Array, transposed: bool) -> Array:
-    return cpu_dot(a, b, transposed)
+def _wide_matmul(a: Array, b: Array, transposed: bool) -> Array:
+    """JAX's own gradient of `dot` would multiply in float32."""
+    return dot(a, b, transposed)
 
 
 def _forward(a: Array, b: Array, transposed: bool) -> tuple[Array, tuple[Array, Array]]:
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    return cpu_dot(a, b, transposed), (a, b)
+    return dot(a, b, transposed), (a, b)
 
 
 def _backward(transposed: bool, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     a, b = saved
-    return cpu_dot(g, b, not transposed), cpu_outer(g, a) if transposed else cpu_outer(a, g)
+    return dot(g, b, not transposed), outer(g, a) if transposed else outer(a, g)
 
 
-_cpu_matmul.defvjp(_forward, _backward)
+_wide_matmul.defvjp(_forward, _backward)

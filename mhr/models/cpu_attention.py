@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mhr.models.backend import MASKED, cpu_dot, cpu_outer
+from mhr.models.backend import MASKED, dot, outer
 from mhr.models.dropout import Dropout
 
 
 def _logits(q: Array, k: Array, mask: Array, bias: Array | None) -> Array:
-    logits = cpu_dot(q, k, transposed=True)
+    logits = dot(q, k, transposed=True)
     return jnp.where(mask, logits if bias is None else logits + bias, MASKED)
 
 
@@ -32,7 +32,7 @@ def _forward(
         top = logits.max(-1, keepdims=True)
         weights = jnp.exp(logits - top)
         total = weights.sum(-1, keepdims=True)
-        out = cpu_dot(_kept(weights, dropout.fork(index)), v) / (total * (1 - dropout.rate))
+        out = dot(_kept(weights, dropout.fork(index)), v) / (total * (1 - dropout.rate))
         return out, top + jnp.log(total)
 
     heads = (*(x.astype(jnp.bfloat16).swapaxes(0, 1) for x in (q, k, v)), bias)
@@ -50,9 +50,9 @@ def _backward(saved: Any, g: Array) -> tuple[Any, ...]:
         kept = _kept(weights, dropout.fork(index))
         mean = (g * out).sum(-1, keepdims=True)
         g /= 1 - dropout.rate
-        d_logits = weights * (_kept(cpu_dot(g, v, transposed=True), dropout.fork(index)) - mean)
+        d_logits = weights * (_kept(dot(g, v, transposed=True), dropout.fork(index)) - mean)
         d_bias = None if bias is None else _sum_rows(d_logits)
-        return cpu_dot(d_logits, k), cpu_outer(d_logits, q), cpu_outer(kept, g), d_bias
+        return dot(d_logits, k), outer(d_logits, q), outer(kept, g), d_bias
 
     *d_inputs, d_bias = jax.lax.map(head, (*by_head, g.swapaxes(0, 1)))
     return *(x.swapaxes(0, 1) for x in d_inputs), None, d_bias, None

@@ -110,7 +110,7 @@ class Context(NamedTuple):
     mask: Array
     bias: Array | None
     memory_mask: Array | None = None
-    write_at: Array | None = None  # Where new keys go in the cache.
+    write_at: Array | int = 0  # Where new keys go in the cache.
 
 
 class Block(nnx.Module):
@@ -155,5 +155,5 @@ class Block(nnx.Module):
         return x if self.norm_first else self.norms[index % len(self.norms)](x)
 
 
-def _write(cache: Array, new: Array, at: Array) -> Array:
+def _write(cache: Array, new: Array, at: Array | int) -> Array:
     return jax.lax.dynamic_update_slice_in_dim(cache, new.astype(cache.dtype), at, axis=2)

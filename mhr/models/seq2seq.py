@@ -101,7 +101,8 @@ class Seq2Seq(nnx.Module):
 
     def _logits(self, x: Array) -> Array:
         table = self.embedding if self.output is None else self.output
-        logits = matmul(x * self.arch.output_scale, table[...], self.arch.dtype, transposed=True)
+        x *= self.arch.output_scale
+        logits = matmul(x, table[...], self.arch.dtype, transposed=True, logits=True)
         if self.output_bias is not None:  # A constant in the published model.
             logits += jax.lax.stop_gradient(self.output_bias[...])
         return logits
@@ -124,7 +125,7 @@ class Seq2Seq(nnx.Module):
 
     def remember(self, states: Array) -> list[KeyValues]:
         """Each decoder block's keys and values for the encoder's states [slots, S, width]."""
-        memory = [block.cross.key_values(states) for block in self.decoder.blocks]
+        memory = [block.cross.key_values(states) for block in self.decoder.blocks if block.cross]
         return jax.tree.map(lambda x: x.astype(self.arch.dtype), memory)
 
     def blank(self, slots: int, length: int) -> list[KeyValues]:

@@ -128,7 +128,7 @@ class Nene(Task):
         layouts = [self._layout(record) for record in records]
         rows, jobs = [], []
         for record, layout, chosen in zip(records, layouts, rank(layouts), strict=True):
-            row = {"id": record.id, "prediction": "", "answer": layout.answer}
+            row: Row = {"id": record.id, "prediction": "", "answer": layout.answer}
             texts = [record.paragraphs[p].sentences[s] for p, s in chosen]
             rows.append(row | {"selected": _named(record, chosen), "sentences": texts})
             jobs.append((rows[-1], "prediction", layout.generator(chosen)))

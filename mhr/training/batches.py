@@ -98,10 +98,14 @@ def _distribute(examples: Group, shape: Shape) -> list[Group]:
 def build(groups: list[Group], shape: Shape, terms: Sequence[str], start_id: int) -> Batch:
     source, target = (shape.groups, shape.rows, shape.length), (shape.groups, shape.target)
     batch = Batch(
-        Rows.empty(*source),
-        *np.zeros((2, *source), np.int32),
-        Rows.empty(*target),
-        *np.zeros((4, *target), np.int32),
+        source=Rows.empty(*source),
+        source_example=np.zeros(source, np.int32),
+        source_role=np.zeros(source, np.int32),
+        target=Rows.empty(*target),
+        target_example=np.zeros(target, np.int32),
+        target_role=np.zeros(target, np.int32),
+        labels=np.zeros(target, np.int32),
+        term=np.zeros(target, np.int32),
         has_views=np.zeros((shape.groups, shape.examples), bool),
     )
     for g, group in enumerate(groups):

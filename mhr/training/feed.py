@@ -1,7 +1,7 @@
 """Updates that are ready for the devices, made ahead of the loop in a thread."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -57,7 +57,7 @@ class Feed:
         budget = task.config.train.micro_tokens or memory.token_budget(arch, mesh, longest)
         self.shape = choose_shape(sample, arch, self._shards, budget, 16 if on_cpu() else 32)
 
-    def updates(self, start: int, end: int) -> Iterator[Update]:
+    def updates(self, start: int, end: int) -> Generator[Update, None, None]:
         def make(step: int) -> Update:
             return make_update(self._order[step], self._task, self._arch, self.shape, self._shards)
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from mhr import progress
+from mhr import progress, runtime
 from mhr.errors import Interrupted, RunError
 from mhr.models.seq2seq import Weights
 from mhr.runs import RunFolder

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from mhr.models.architecture import Architecture
 from mhr.models.seq2seq import weight_specs
 
-CPU_TOKENS = 4800
+CPU_TOKENS = 3200
 """On a CPU a larger micro-batch is no faster."""
 STATE_BYTES = 4 + 8 + 8 + 2
 """A weight, AdamW's two moments, a gradient and its running sum, and the rounded copy."""

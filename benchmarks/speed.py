@@ -1,0 +1,219 @@
+"""mhr beside Seq2SeqTrainer, `generate` and CTranslate2. docs/speed.md has the method.
+
+Every measurement is a fresh process, and the sides alternate. Results are appended to
+OUTPUT/results.jsonl, so a benchmark that was stopped goes on where it was.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from mhr.commands.inputs import load_inputs
+from mhr.config import load_config
+from mhr.data.files import read_rows, write_jsonl
+from mhr.tasks.qa import QA
+
+
+class Row(NamedTuple):
+    context: str
+    target: float  # mhr's rate over the fastest peer's.
+    batch_size: int  # On a CPU. An accelerator's is 8 times as large.
+    batches: int
+    beams: int = 0  # 0 for training.
+
+
+ROWS = {
+    "train_closed_book": Row("none", 2, 16, 12),
+    "train_sentences": Row("sentences", 2, 16, 6),
+    "train_paragraphs": Row("paragraphs", 2, 16, 3),
+    "train_all": Row("all", 4, 2, 4),
+    "greedy_short": Row("sentences", 2, 32, 8, beams=1),
+    "beams_short": Row("sentences", 2, 32, 4, beams=4),
+    "greedy_long": Row("all", 2, 4, 4, beams=1),
+    "beams_long": Row("all", 2, 4, 4, beams=4),
+}
+PEER_ENVIRONMENT = {  # The allocator settings that mhr makes for itself.
+    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
+    ":glibc.malloc.hugetlb=1"
+}
+
+
+def choose_records(flags, row, size):
+    """Whole batches from evenly spaced places in the dataset's order of length.
+
+    To write questions is the longer target, so a record with context gets its question as one.
+    """
+    keys = {"data.eval": flags.data, "data.context": row.context, "world.eval": 4000}
+    keys |= {"world.entities": 20_000, "nene.distractors": 44 if flags.data == "world" else -1}
+    records = load_inputs(load_config("qa", keys), ["eval"])[0].eval
+    records.sort(key=lambda r: len(r.question) + sum(len(p.text) for p in r.paragraphs))
+    batches = min(row.batches * flags.scale, len(records) // size)
+    starts = [(2 * n + 1) * len(records) // (2 * batches) - size // 2 for n in range(batches)]
+    for record in (record for start in starts for record in records[start : start + size]):
+        question, answer = record.question, record.answers[0].text
+        if row.context != "none":
+            question, answer = f"Write a question whose answer is {answer}.", question
+        context = [{"title": p.title, "text": p.text} for p in record.paragraphs]
+        yield {"question": question, "answer": answer, "context": context}
+
+
+def sides(flags, row, folder):
+    """Each side's name, function and job."""
+    size = row.batch_size * (8 if flags.accelerator else 1)
+    write_jsonl(folder / "records.jsonl", records := list(choose_records(flags, row, size)))
+    write_jsonl(folder / "valid.jsonl", [{"question": "Who?", "answer": "Nobody"}])
+    keys = {"data.train": folder / "records.jsonl", "data.valid": folder / "valid.jsonl"}
+    keys |= {"data.eval": "", "model.name": flags.model, "train.batch_size": size}
+    steps = len(records) // size
+    keys |= {"train.epochs": flags.epochs, "train.log_every": steps, "decode.max_new_tokens": 2}
+    keys |= {"train.eval_every": 10**9, "checkpoint.every": 0}
+    splits, configs = load_inputs(
+        load_config("qa", {k: str(v) for k, v in keys.items()}), ["train"]
+    )
+    examples = map(QA(configs["train"]).example, QA(configs["train"]).items(splits.train))
+    texts = [{"input": e.segments[0].text, "target": e.targets[0].text} for e in examples]
+    write_jsonl(folder / "examples.jsonl", texts)
+    job = {"model": flags.model, "examples": str(folder / "examples.jsonl"), "batch_size": size}
+
+    if not row.beams:
+        job |= {"steps": steps, "epochs": flags.epochs, "accumulate": 1, "compile": False}
+        own = ["--config=qa", *(f"--config.{key}={value}" for key, value in keys.items())]
+        yield "mhr", "mhr_train", job | {"flags": own}
+        yield "Seq2SeqTrainer", "trainer", job
+        if row.context == "all":
+            parts = 4 if flags.accelerator else size
+            yield "Seq2SeqTrainer, accumulating", "trainer", job | {"accumulate": parts}
+        if flags.compile:
+            yield "Seq2SeqTrainer, compiled", "trainer", job | {"compile": True}
+        return
+    job |= {"beams": row.beams, "max_new_tokens": 48, "dtype": "bfloat16"}
+    yield "mhr", "mhr_decode", job
+    yield "generate bf16", "generate", job
+    if importlib.util.find_spec("ctranslate2"):
+        job["converted"] = str(folder.parent / "converted")
+        if not os.path.exists(job["converted"]):
+            measure("convert", job, folder)
+        for dtype in ("float32", "int8"):
+            yield f"CTranslate2 {dtype}", "ctranslate", job | {"dtype": dtype, "parallel": True}
+
+
+def measure(function, job, folder):
+    shutil.rmtree(folder / "work", ignore_errors=True)
+    (folder / "job.json").write_text(json.dumps(job | {"workdir": str(folder / "work")}))
+    command = [sys.executable, Path(__file__).with_name("sides.py"), function, folder / "job.json"]
+    env = os.environ | ({} if function.startswith("mhr") else PEER_ENVIRONMENT)
+    began = time.perf_counter()
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        return {"error": (folder / "log").read_text()[-600:]}
+    result = json.loads((folder / "job.result").read_text())
+    seconds = time.perf_counter() - began - result.pop("repeat_seconds", 0)
+    return result | {"seconds": seconds, "gb": usage.ru_maxrss / 1e6}
+
+
+def table(results):
+    """Markdown lines, and each row's ratio."""
+    lines = [
+        "| Work | Side | Examples/s (range) | Process s | Peak host GB | Check |",
+        "|---" * 6 + "|",
+    ]
+    ratios = {}
+    for name in dict.fromkeys(result["row"] for result in results):
+        own = [result for result in results if result["row"] == name and "error" not in result]
+        rates = {}
+        for side in dict.fromkeys(result["side"] for result in own):
+            runs = [result for result in own if result["side"] == side]
+            each = [run["rate"] for run in runs]
+            rates[side], last = statistics.median(each), runs[-1]
+            if "texts" in last:
+                same = statistics.mean(map(str.__eq__, last["texts"], own[0]["texts"]))
+                check = f"{same:.0%} of texts as {own[0]['side']}'s"
+            else:
+                check = f"loss {last['loss']:.2f}"
+            rate = f"{rates[side]:.3g} ({min(each):.3g} to {max(each):.3g})"
+            seconds = ", ".join(f"{run['seconds']:.0f}" for run in runs)
+            peak = max(run["gb"] for run in runs)
+            lines.append(f"| {name} | {side} | {rate} | {seconds} | {peak:.1f} | {check} |")
+        if "mhr" in rates and len(rates) > 1:
+            ratios[name] = rates.pop("mhr") / max(rates.values())
+            lines.append(
+                f"| {name} | **ratio** | **{ratios[name]:.1f}**, target {ROWS[name].target} | | | |"
+            )
+    return lines, ratios
+
+
+def chart(ratios, path):
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(6, 1 + 0.4 * len(ratios)), layout="constrained").subplots()
+    axes.bar_label(axes.barh(list(ratios), ratios.values()), fmt="%.1f")
+    axes.scatter([ROWS[name].target for name in ratios], list(ratios), 200, "black", "|")
+    axes.set_xlabel("mhr's rate over the fastest peer's (marks are targets)")
+    axes.invert_yaxis()
+    axes.figure.savefig(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="world", help="a dataset file with supporting facts")
+    parser.add_argument("--model", default="google/flan-t5-small", help="or untrained:t5-large")
+    parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=list(ROWS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=2, help="the last one is timed")
+    parser.add_argument("--scale", type=int, default=1, help="so many times the batches")
+    parser.add_argument("--accelerator", action="store_true", help="8 times the batch size")
+    parser.add_argument("--compile", action="store_true", help="also try torch.compile")
+    parser.add_argument("--output", type=Path, default=Path("runs/speed"))
+    flags = parser.parse_args()
+
+    log = flags.output / "results.jsonl"
+    results = [row for _, row in read_rows(log)] if log.exists() else []
+    setup = {
+        key: getattr(flags, key) for key in ("data", "model", "epochs", "scale", "accelerator")
+    }
+    if any(result["setup"] != setup for result in results):
+        parser.error(f"{log} is from another setup; give another --output")
+    with tempfile.TemporaryDirectory() as scratch:
+        if flags.model.startswith("untrained:"):
+            flags.model = untrained(flags, Path(scratch, "model"))
+        for name in flags.rows:
+            (folder := Path(scratch, name)).mkdir()
+            jobs = list(sides(flags, ROWS[name], folder))
+            for repeat in range(flags.repeats):
+                for side, function, job in jobs:
+                    key = {"row": name, "side": side, "repeat": repeat, "setup": setup}
+                    if not any(key.items() <= r.items() and "error" not in r for r in results):
+                        results.append(key | measure(function, job, folder))
+                        shown = {
+                            k: v for k, v in results[-1].items() if k not in ("texts", "setup")
+                        }
+                        print(shown, file=sys.stderr, flush=True)
+                        write_jsonl(log, results)
+    lines, ratios = table(results)
+    (flags.output / "table.md").write_text("\n".join(lines) + "\n")
+    chart(ratios, flags.output / "chart.svg")
+    print("\n".join(lines))
+
+
+def untrained(flags, folder):
+    from mhr.models.untrained import SIZES, write_untrained
+
+    records = choose_records(flags, Row("paragraphs", 0, 0, 10**6), 1)
+    texts = (json.dumps(record).replace('"', " ") + " question context" for record in records)
+    write_untrained(folder, SIZES[flags.model.removeprefix("untrained:")], texts)
+    return str(folder)
+
+
+if __name__ == "__main__":
+    main()
