@@ -158,7 +158,7 @@ def chart(ratios, path):
 
     axes = Figure(figsize=(6, 1 + 0.4 * len(ratios)), layout="constrained").subplots()
     axes.bar_label(axes.barh(list(ratios), ratios.values()), fmt="%.1f")
-    axes.scatter([ROWS[name].target for name in ratios], list(ratios), 200, "black", "|")
+    axes.scatter([ROWS[name].target for name in ratios], list(ratios), 200, "black", marker="|")
     axes.set_xlabel("mhr's rate over the fastest peer's (marks are targets)")
     axes.invert_yaxis()
     axes.figure.savefig(path)

@@ -28,7 +28,7 @@ def show(result: Mapping[str, Any]) -> None:
         "",
         [
             {"": key}
-            | ({"before": before.get(key), "after": shown[key]} if before else {" ": shown[key]})
+            | ({"Before": before.get(key), "After": shown[key]} if before else {" ": shown[key]})
             | ({"95% interval": intervals.get(key)} if intervals else {})
             for key in plain
         ],

@@ -1,5 +1,6 @@
 """The `mhr` command: parses the flags, calls the verb's function and prints its result."""
 
+import contextlib
 import importlib
 import logging
 import os
@@ -30,7 +31,8 @@ def call(arguments: Sequence[str]) -> dict[str, Any]:
     elif verb == "launch":
         flags.parse(options.setdefault("command", []))
     module = importlib.import_module(f"mhr.commands.{verb}")
-    return getattr(module, FUNCTIONS.get(verb, verb))(**options)
+    with contextlib.redirect_stdout(sys.stderr):
+        return getattr(module, FUNCTIONS.get(verb, verb))(**options)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -57,6 +59,9 @@ class _Stderr(logging.StreamHandler):
 
 def run() -> None:
     allocator.keep_memory()
+    # Only the result goes to stdout, where libraries in C, such as Gloo, would print too.
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, errors="replace")
+    os.dup2(2, 1)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -48,12 +48,12 @@ class RunFolder:
 
     def exists(self) -> bool:
         """A model's folder has a config.json too, but not this record in it."""
-        return self._manifest.exists() and "run" in self._json(self._manifest)
+        return self._manifest.exists() and "run" in read_json(self._manifest)
 
     def read(self) -> Manifest:
         if not self.exists():
             raise UserError(f"{self} is not a run folder: it has no config.json from `mhr train`")
-        values = self._json(self._manifest)
+        values = read_json(self._manifest)
         if values.pop("format") > FORMAT:
             raise UserError(f"{self} was written by a newer mhr; this one reads format {FORMAT}")
         facts = values.pop("run")
@@ -92,7 +92,7 @@ class RunFolder:
 
     def progress(self, step: int) -> dict[str, Any]:
         """What a checkpoint holds beside its arrays."""
-        return self._json(self.checkpoints / str(step) / "progress" / "metadata")
+        return read_json(self.checkpoints / str(step) / "progress" / "metadata")
 
     def find_steps(self, which: str | int) -> list[int]:
         """`which` is best, latest, all or a number."""
@@ -107,12 +107,12 @@ class RunFolder:
             raise UserError(f"--step={which}: give best, latest, all or one of {self}'s {steps}")
         return [int(which)]
 
-    @staticmethod
-    def _json(path: epath.Path) -> dict[str, Any]:
-        try:
-            return json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(f"{path} is damaged: {error}") from error
+
+def read_json(path: epath.Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is damaged: {error}") from error
 
 
 def evaluation_config(

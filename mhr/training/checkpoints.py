@@ -12,7 +12,7 @@ from etils import epath
 
 from mhr import runtime
 from mhr.errors import RunError, UserError
-from mhr.runs import RunFolder, merit
+from mhr.runs import RunFolder, merit, read_json
 
 _log = logging.getLogger(__name__)
 
@@ -50,6 +50,8 @@ class Checkpoints:
             try:
                 items = {name: read_arrays(folder / name, own) for name, own in abstract.items()}
                 restored = items, self._run.progress(step)
+                for record in ("_CHECKPOINT_METADATA", "metrics/metrics"):  # Read at the next save.
+                    read_json(folder / record)
             except UserError as error:
                 damage = str(error)
             if not runtime.on_any_host(bool(damage)):

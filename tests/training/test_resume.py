@@ -46,9 +46,9 @@ def test_a_change_is_refused_and_shown(run, config, change, shown):
     assert snapshot(run) == before
 
 
-@pytest.mark.parametrize("item", ["weights", "optimizer", "progress"])
+@pytest.mark.parametrize("item", ["weights/**/*", "optimizer/**/*", "progress/metadata", "_CHECK*"])
 def test_a_truncated_checkpoint_is_set_aside(run, trained, config, caplog, item):
-    files = [file for file in (run / "checkpoints/6" / item).rglob("*") if file.is_file()]
+    files = [file for file in (run / "checkpoints/6").glob(item) if file.is_file()]
     largest = max(files, key=lambda file: file.stat().st_size)
     largest.write_bytes(largest.read_bytes()[: largest.stat().st_size // 2])
     train(config(), run)
