@@ -1,6 +1,7 @@
 """The `mhr` command: parses the flags, calls the verb's function and prints its result."""
 
 import contextlib
+import errno
 import importlib
 import logging
 import os
@@ -40,7 +41,9 @@ def main(arguments: Sequence[str]) -> int:
     try:
         result = call(arguments)
     except (UserError, RunError, OSError) as error:
-        print(f"mhr: {error}", file=sys.stderr)
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        advice = ". Free some room, and the same command goes on from what is saved" * full
+        print(f"mhr: {error}{advice}", file=sys.stderr)
         return getattr(error, "exit_code", RunError.exit_code)
     except KeyboardInterrupt:
         return 130

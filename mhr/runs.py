@@ -38,6 +38,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
         self.evaluations = self.path / "eval"
         self.answers = self.path / "answers.json"
         self.weights_only = self.path / "weights_only.json"

@@ -24,6 +24,7 @@ _XLA_FLAGS = (
     "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # Holds fewer arrays at once.
     "--xla_cpu_prefer_vector_width=512",  # The default is half of AVX-512's.
     "--xla_gpu_enable_triton_gemm=false",  # Tuning a kernel for each product takes minutes.
+    "--xla_gpu_exclude_nondeterministic_ops=true",  # Or a resumed run drifts in its last bits.
 )
 """A user's own XLA_FLAGS come after these, and win."""
 

@@ -9,6 +9,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
 
 from mhr import runtime
 from mhr.data import files
@@ -72,11 +75,13 @@ class Journal:
     def __init__(self, run: RunFolder, step: int) -> None:
         self._path, self._events = run.metrics, None
         if runtime.is_leader():
-            from tensorboardX import SummaryWriter
-
             self._rows = list(itertools.takewhile(lambda row: row["step"] <= step, self._read()))
             files.write_jsonl(self._path, self._rows)
-            self._events = SummaryWriter(str(run.path / "tensorboard"), purge_step=step + 1)
+            run.tensorboard.mkdir(exist_ok=True)
+            # Not a SummaryWriter: its thread dies on a full disk, and the next write hangs.
+            self._events = EventsWriter(str(run.tensorboard / "events"), f".{step}")
+            restart = SessionLog(status=SessionLog.START)  # TensorBoard drops the later steps.
+            self._events.write_event(Event(step=step + 1, session_log=restart))
 
     def _read(self) -> Iterator[dict[str, Any]]:
         text = self._path.read_text() if self._path.exists() else ""
@@ -91,8 +96,10 @@ class Journal:
         else:
             with self._path.open("a") as stream:
                 stream.write(json.dumps(row) + "\n")
-        for key in row.keys() - {"step"}:
-            self._events.add_scalar(key, row[key], row["step"])
+        values = [Summary.Value(tag=k, simple_value=v) for k, v in row.items() if k != "step"]
+        event = Event(wall_time=time.time(), step=row["step"], summary=Summary(value=values))
+        self._events.write_event(event)
+        self._events.flush()
 
     def close(self) -> None:
         if self._events is not None:

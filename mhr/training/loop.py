@@ -91,7 +91,7 @@ class Trainer:
 
     def _trace(self, profiler: contextlib.ExitStack, steps_taken: int) -> None:
         if self.profile and steps_taken == PROFILED_STEPS.start:
-            profiler.enter_context(jax.profiler.trace(str(self.run.path / "tensorboard")))
+            profiler.enter_context(jax.profiler.trace(str(self.run.tensorboard)))
         if steps_taken == PROFILED_STEPS.stop:
             profiler.close()
 

@@ -47,7 +47,7 @@ def test_attention_by_head_has_the_gradients_of_plain_attention_under_dropout():
     dropout = Dropout(0.3, jnp.uint32(7))
 
     def plain(q, k, v, bias):
-        heads = [(x[:, h, None] for x in (q, k, v)) for h in range(3)]
+        heads = [[x[:, h, None] for x in (q, k, v)] for h in range(3)]
         each = [
             attend(*own, mask, bias[h, None], dropout.fork(h), "float32")
             for h, own in enumerate(heads)

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -7,9 +8,10 @@ from etils import epath
 from mhr.commands.train import train
 from mhr.config import load_config
 from mhr.errors import RunError, UserError
+from mhr.main import main
 from mhr.runs import RunFolder
 from mhr.training import lease
-from tests.kit import losses_of, read_jsonl, snapshot, weights_of
+from tests.kit import flags, losses_of, read_jsonl, snapshot, weights_of
 
 
 @pytest.fixture
@@ -68,6 +70,15 @@ def test_a_full_disk_stops_the_run_and_it_goes_on_later(run, trained, config, mo
             train(config(), run)
     train(config(), run)
     assert losses_of(run) == losses_of(trained)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_log_that_cannot_be_written_stops_the_run(run, small, monkeypatch, capsys):
+    shutil.rmtree(run / "checkpoints/6")
+    monkeypatch.setattr("tensorboardX.record_writer.open_file", lambda _: open("/dev/full", "wb"))  # noqa: SIM115
+    assert main(["train", "--config=qa", f"--workdir={run}", *flags(small)]) == 1
+    assert "No space left on device. Free some room" in capsys.readouterr().err
+    assert RunFolder(run).steps() == [2, 4]
 
 
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, config):
