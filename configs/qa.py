@@ -8,6 +8,7 @@ from mhr.configs import base
 def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
     base.choose(variant, "paper", "rag", "prompts")
+    config.train.epochs = 1.0
     if variant == "paper":
         config.model.name = "allenai/unifiedqa-t5-11b"
         config.data.context = "none"

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+MAX_TARGETS, MAX_VIEWS = 16, 15  # Each takes one bit of an int32.
+
 
 @dataclass(frozen=True, slots=True)
 class Segment:
@@ -39,6 +41,10 @@ class Example:
     segments: tuple[Segment, ...]
     targets: tuple[Target, ...]
     views: tuple[View, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.targets) > MAX_TARGETS or len(self.views) > MAX_VIEWS:
+            raise ValueError(f"an example has at most {MAX_TARGETS} targets and {MAX_VIEWS} views")
 
 
 @dataclass(frozen=True, slots=True)

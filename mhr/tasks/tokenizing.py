@@ -9,9 +9,9 @@ import numpy as np
 from mhr.errors import UserError
 from mhr.models.architecture import Architecture
 from mhr.models.tokenizer import Tokenizer, Verbatim
-from mhr.tasks.examples import Example, Segment
+from mhr.tasks.examples import MAX_TARGETS, Example, Segment
 
-FIRST_VIEW_BIT = 16
+FIRST_VIEW_BIT = MAX_TARGETS
 """A source token's role has bit i if target i attends to it, and bit 16 + v if view v pools it."""
 
 DEFAULT_WINDOW = 4096  # T5 has no limit of its own, but attention is quadratic.
