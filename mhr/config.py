@@ -26,7 +26,11 @@ def shipped() -> list[str]:
 
 def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """`spec` is a shipped config's name or a Python file's path, then an optional `:argument`."""
-    return override(with_defaults(config_member(spec, "get_config").to_dict()), overrides or {})
+    config = override(with_defaults(config_member(spec, "get_config").to_dict()), overrides or {})
+    if "world" not in config.data.train.split(",") and "data.eval" not in (overrides or {}):
+        # Scores on the generated world would pass for scores on the user's own data.
+        config.data.eval = "" if config.data.eval == "world" else config.data.eval
+    return config
 
 
 def config_member(spec: str, function: str, optional: bool = False) -> Any:

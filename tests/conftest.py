@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+# The tests' models are tiny, so their time goes to compiling, not to running.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+
 
 @pytest.fixture(scope="session")
 def real_data():

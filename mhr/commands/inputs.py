@@ -9,6 +9,10 @@ from mhr.data.contexts import apply_context, resolve_context
 from mhr.data.splits import Splits, load_splits
 
 
+def configured_splits(config: ConfigDict) -> tuple[str, ...]:
+    return ("train", "valid", "eval") if config.data.eval else ("train", "valid")
+
+
 def load_inputs(
     config: ConfigDict, needed: Collection[str]
 ) -> tuple[Splits, dict[str, ConfigDict]]:

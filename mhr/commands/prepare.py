@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from mhr.commands.inputs import load_inputs
+from mhr.commands.inputs import configured_splits, load_inputs
 from mhr.commands.outputs import check_output
 from mhr.data import files
 from mhr.data.contexts import covered
@@ -29,13 +29,16 @@ def prepare(config: ConfigDict, output: epath.PathLike) -> dict[str, Any]:
     folder = epath.Path(output)
     for split in ("train", "eval"):
         check_output(folder / f"{split}.jsonl", inputs=[config.data.train, config.data.eval])
-    splits, configs = load_inputs(config, ("train", "valid", "eval"))
+    splits, configs = load_inputs(config, configured_splits(config))
     tokenizing = make_tokenizing(config, open_model(config.model.name).description)
     task, rng = make_task(configs["train"]), random.Random(config.seed)
-    examples = {
-        "train": (task.example(item, rng) for item in task.items(splits.train)),
-        "eval": make_task(configs["eval"]).eval_examples(splits.eval),
+    examples: dict[str, Iterable[Example]] = {
+        "train": (task.example(item, rng) for item in task.items(splits.train))
     }
+    if splits.eval:
+        examples["eval"] = make_task(configs["eval"]).eval_examples(splits.eval)
+    else:
+        files.write_jsonl(folder / "eval.jsonl", [])
     for split, own in examples.items():
         tally, context = _Tally(tokenizing), configs[split].data.context
         files.write_jsonl(folder / f"{split}.jsonl", tally.rows(own))

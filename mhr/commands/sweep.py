@@ -81,7 +81,8 @@ class _Worker:
         self, home: RunFolder, base: ConfigDict, grid: Grid, step: str | None
     ) -> Iterator[Cell]:
         for cell in cross(grid.train, grid.eval):  # Any mistake, before the first run starts.
-            override(base, cell)
+            if not override(base, cell).data.eval:
+                raise UserError("a sweep needs data.eval, to score its runs on")
         runtime.start()
         for cell in grid.train:
             run = RunFolder(home.path / "runs" / cell_name(cell))

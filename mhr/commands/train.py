@@ -16,7 +16,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from mhr import runtime
-from mhr.commands.inputs import load_inputs
+from mhr.commands.inputs import configured_splits, load_inputs
 from mhr.config import with_absolute_paths
 from mhr.data import files
 from mhr.data.records import Record
@@ -52,7 +52,9 @@ def train(config: ConfigDict, workdir: epath.PathLike, profile: bool = False) ->
     splits, configs = fit(config, run, profile)
     best = Checkpointed(run, *run.find_steps("best"))
     if not config.data.eval:
-        return {"step": best.step, "data": splits.report}
+        _log.info("data.eval is not set, so there are only validation scores")
+        score = run.progress(best.step)["score"]
+        return {"step": best.step, "valid_score": score, "data": splits.report}
 
     result = evaluate(configs["eval"], best, splits.eval, run.evaluations)
     rows = files.read_rows(epath.Path(result["folder"]) / "predictions.jsonl")
@@ -71,7 +73,7 @@ def fit(
 ) -> tuple[Splits, dict[str, ConfigDict]]:
     """Brings the run to its last step, and returns what `load_inputs` did."""
     config = with_absolute_paths(config)
-    splits, configs = load_inputs(config, ("train", "valid", *["eval"] * bool(config.data.eval)))
+    splits, configs = load_inputs(config, configured_splits(config))
     _Job(config, run, configs["train"], splits.train, splits.valid).finish(profile)
     return splits, configs
 

@@ -46,6 +46,12 @@ def test_a_batch_that_the_mesh_cannot_divide(run, small):
     assert snapshot(run) == before
 
 
+def test_own_data_is_never_scored_on_the_generated_world_by_default():
+    assert load_config("qa").data.eval == "world"
+    assert load_config("qa", {"data.train": "mine.json"}).data.eval == ""
+    assert load_config("qa", {"data.train": "mine.json", "data.eval": "world"}).data.eval == "world"
+
+
 def test_a_flag_error_does_not_wait_for_jax():
     code = (
         "import sys, mhr.main as m; m.main(['train', '--config=qa', '--workdir=w', '--config.x=1'])"
