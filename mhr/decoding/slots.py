@@ -1,5 +1,6 @@
 """The compiled decoding loop: a fixed number of slots, each refilled when its request is done."""
 
+import functools
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -10,6 +11,7 @@ from mhr.decoding import choices
 from mhr.decoding.choices import NONE, Choosing
 from mhr.decoding.search import IMPOSSIBLE, Hypotheses, Strategy, beam_step, pick, single_step
 from mhr.models.architecture import Architecture
+from mhr.models.backend import update
 
 
 class Model(Protocol):
@@ -87,7 +89,8 @@ def fill(model: Model, state: State, slots: Array, orders: Orders, states: Array
     """Starts new requests, from their encoder states. A slot number out of range is skipped."""
     progress = _begin(orders, state.progress.tokens.shape[1], model.arch.start_id)
     new = (orders, progress, model.remember(states))
-    filled = jax.tree.map(lambda old, x: old.at[slots].set(x, mode="drop"), state[:3], new)
+    write = functools.partial(update, lambda old, x: old.at[slots].set(x, mode="drop"))
+    filled = jax.tree.map(write, state[:3], new)
     return state._replace(orders=filled[0], progress=filled[1], memory=filled[2])
 
 

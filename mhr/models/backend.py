@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +61,8 @@ def dot(a: Array, b: Array, transposed: bool = False) -> Array:
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     elif on_cpu() and a.shape[-2] == 1:  # One row is over ten times slower than two.
         return dot(jnp.concatenate([a, jnp.zeros_like(a)], -2), b, transposed)[..., :1, :]
+    elif on_cpu() and a.ndim > 3:  # Heads that were just transposed: see `outer`.
+        a = _pinned(a)
     return _einsum(a, b, transposed, "float32")
 
 
@@ -73,6 +75,15 @@ def outer(a: Array, b: Array) -> Array:
     if a.size <= b.size + 2 * a.size // a.shape[-2] * b.shape[-1]:
         return dot(_pinned(a.mT), b)
     return _pinned(dot(_pinned(b.mT), a)).mT
+
+
+def update(write: Callable[[Array, Array], Array], old: Array, new: Array) -> Array:
+    """`write(old, new)`, which only moves values. On a CPU, XLA would widen all of a bfloat16
+    array to float32 and back for that, so it is shown integers."""
+    new = new.astype(old.dtype)
+    if on_cpu() and old.dtype == jnp.bfloat16:
+        return write(old.view(jnp.uint16), new.view(jnp.uint16)).view(jnp.bfloat16)
+    return write(old, new)
 
 
 def _pinned(x: Array) -> Array:

@@ -15,7 +15,7 @@ from jax import Array
 
 from mhr.models.architecture import Architecture
 from mhr.models.attention import attend
-from mhr.models.backend import matmul
+from mhr.models.backend import matmul, update
 from mhr.models.dropout import Dropout
 from mhr.models.names import NAMES
 from mhr.models.sharding import shard_batch
@@ -137,7 +137,9 @@ class Block(nnx.Module):
         h = self._enter(0, x)
         seen = self.attention.key_values(h)
         if cache is not None:
-            seen = jax.tree.map(lambda old, new: _write(old, new, context.write_at), cache, seen)
+            at = (0, 0, context.write_at, 0)
+            write = functools.partial(jax.lax.dynamic_update_slice, start_indices=at)
+            seen = jax.tree.map(functools.partial(update, write), cache, seen)
         h = self.attention(h, seen, context.mask, context.bias, dropout.fork(0))
         x = self._leave(0, x, dropout.fork(1)(h))
         if self.cross is not None:
@@ -153,7 +155,3 @@ class Block(nnx.Module):
     def _leave(self, index: int, x: Array, change: Array) -> Array:
         x = shard_batch(x + change)
         return x if self.norm_first else self.norms[index % len(self.norms)](x)
-
-
-def _write(cache: Array, new: Array, at: Array | int) -> Array:
-    return jax.lax.dynamic_update_slice_in_dim(cache, new.astype(cache.dtype), at, axis=2)
