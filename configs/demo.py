@@ -10,5 +10,5 @@ def get_config() -> ConfigDict:
     config.nene.encoder = "set"
     config.world.update(train=600, eval=48)
     config.train.update(steps=60, batch_size=8, eval_first=True)
-    config.decode.update(beams=1, max_new_tokens=48)
+    config.decode.max_new_tokens = 48
     return config

@@ -9,7 +9,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
     config.task = "nene"
     config.train.learning_rate = 1e-3
-    config.decode.beams = 4
     config.nene.order_share = 0.25  # The joint encoder's views cost a third of the tokens.
     if base.choose(variant, "paper") == "paper":
         config.seed = 10
