@@ -9,6 +9,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
     config.task = "nene"
     config.train.learning_rate = 1e-3
+    config.decode.update(max_new_tokens=64, no_repeat=4)  # A small model can fall into a loop.
     config.nene.order_share = 0.25  # The joint encoder's views cost a third of the tokens.
     if base.choose(variant, "paper") == "paper":
         config.seed = 10

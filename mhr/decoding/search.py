@@ -19,6 +19,7 @@ class Strategy:
     beams: int = 1
     length_penalty: float = 1.0
     temperature: float = 0.0  # Above zero, it samples.
+    no_repeat: int = 0  # No run of so many tokens is written twice.
 
 
 class Hypotheses(NamedTuple):
@@ -59,6 +60,19 @@ def top_k(x: Array, k: int, block: int = 128) -> tuple[Array, Array]:
 def _append(sequences: Array, position: Array, tokens: Array) -> Array:
     here = jnp.arange(sequences.shape[-1]) == position[:, None, None]
     return jnp.where(here, tokens[..., None], sequences)
+
+
+def ban_repeats(scores: Array, sequences: Array, position: Array, size: int) -> Array:
+    """Rules out each token that would complete a run of `size` tokens for the second time."""
+    slots, beams, capacity = sequences.shape
+    places = jnp.arange(capacity)
+    repeats = (places >= size - 1) & (places < position[:, None, None])
+    for back in range(1, size):
+        recent = jnp.take_along_axis(sequences, (position - back)[:, None, None], -1, mode="clip")
+        repeats &= jnp.roll(sequences, back, -1) == recent
+    banned = jnp.where(repeats, sequences, scores.shape[-1])
+    index = (jnp.arange(slots)[:, None, None], jnp.arange(beams)[None, :, None], banned)
+    return scores.at[index].set(IMPOSSIBLE, mode="drop")
 
 
 def single_step(

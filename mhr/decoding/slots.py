@@ -9,7 +9,15 @@ from jax import Array
 
 from mhr.decoding import choices
 from mhr.decoding.choices import NONE, Choosing
-from mhr.decoding.search import IMPOSSIBLE, Hypotheses, Strategy, beam_step, pick, single_step
+from mhr.decoding.search import (
+    IMPOSSIBLE,
+    Hypotheses,
+    Strategy,
+    ban_repeats,
+    beam_step,
+    pick,
+    single_step,
+)
 from mhr.models.architecture import Architecture
 from mhr.models.backend import update
 
@@ -117,6 +125,8 @@ def _step(model: Model, strategy: Strategy, state: State) -> State:
     )
 
     scores = jax.nn.log_softmax(logits) if beams > 1 else logits
+    if strategy.no_repeat:
+        scores = ban_repeats(scores, old.live.tokens, old.position, strategy.no_repeat)
     if old.choosing is not None:
         allowed = choices.allowed_tokens(old.choosing, orders.labels, arch.vocabulary, arch.end_id)
         scores = jnp.where(allowed, scores, IMPOSSIBLE)

@@ -44,9 +44,8 @@ class Engine:
         penalty = decode.length_penalty if beams > 1 else 1.0
         generator = Generator(self.arch, weights, self.mesh, decode.batch_size)
         limit = decode.max_new_tokens or max_new_tokens
-        return Generate(
-            generator, self.tokenizing, Strategy(beams, penalty, decode.temperature), limit
-        )
+        strategy = Strategy(beams, penalty, decode.temperature, decode.no_repeat)
+        return Generate(generator, self.tokenizing, strategy, limit)
 
     def replicated(self, arrays: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
         """Where a task's own weights live."""

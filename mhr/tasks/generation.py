@@ -42,7 +42,7 @@ class Generate:
         """Up to `count` distinct texts for each prompt, whatever the other prompts are."""
         requests = self._requests(prompts, self._limit)
         found: list[dict[str, None]] = [{} for _ in requests]
-        strategy = Strategy(temperature=self._strategy.temperature)
+        strategy = replace(self._strategy, beams=1)
         for attempt in range(SAMPLING_ROUNDS):
             draws = [
                 (texts, replace(r, seed=zlib.crc32(f"{seed} {attempt} {n} {r.segments}".encode())))

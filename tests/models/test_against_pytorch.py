@@ -62,9 +62,11 @@ def check_logits_loss_and_gradients(name, records, smoothing=0.0):
     assert max(errors) < 1e-4
 
 
-def share_of_same_texts(name, prompts, beams, limit):
-    expected = reference_texts(name, prompts, num_beams=beams, max_new_tokens=limit)
-    bench = Bench(name, overrides={"decode.beams": beams, "decode.batch_size": 8}, stock=True)
+def share_of_same_texts(name, prompts, beams, limit, no_repeat=0):
+    options = {"num_beams": beams, "max_new_tokens": limit, "no_repeat_ngram_size": no_repeat}
+    expected = reference_texts(name, prompts, **options)
+    keys = {"decode.beams": beams, "decode.batch_size": 8, "decode.no_repeat": no_repeat}
+    bench = Bench(name, overrides=keys, stock=True)
     texts = bench.generate(limit)([Prompt((Segment("", (text,)),)) for text in prompts], "")
     assert len(set(expected)) > 1
     same = sum(a == b for a, b in zip(texts, expected, strict=True))
@@ -85,6 +87,14 @@ def test_published_logits_loss_and_gradients(hotpot, name):
 @pytest.mark.parametrize("beams", [1, 4])
 def test_outputs_longer_than_the_first_cache(tiny, world, beams):
     assert share_of_same_texts(tiny["t5"], list(map(passage, world[:11])), beams, 70) == 1
+
+
+def test_banned_repeats(tiny, world):
+    prompts = list(map(passage, world[:11]))
+    assert reference_texts(tiny["t5"], prompts, num_beams=2, max_new_tokens=30) != reference_texts(
+        tiny["t5"], prompts, num_beams=2, max_new_tokens=30, no_repeat_ngram_size=3
+    )
+    assert share_of_same_texts(tiny["t5"], prompts, 2, 30, no_repeat=3) == 1
 
 
 @pytest.mark.parametrize("beams", [1, 4])
