@@ -1,6 +1,7 @@
 """A model's own tokenizer, made to keep every character of a user's text."""
 
 import re
+import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +12,7 @@ SCHEME = "bar-1"
 
 _SHORT = dict(zip("|<\\^{}~`", "|[/*()-'", strict=True))
 _LONG = {code: character for character, code in _SHORT.items()}
-_ESCAPED = re.compile(rf"\|(?:([{re.escape(''.join(_LONG))}])|([0-9]{{1,6}});)")
+_ESCAPED = re.compile(rf"\|(?:([{re.escape(''.join(_LONG))}])|([0-9]{{1,7}});)")
 
 
 class _Spellings(dict[int, str]):
@@ -43,7 +44,7 @@ def _unescape(match: re.Match[str]) -> str:
     if match[1]:
         return _LONG[match[1]]
     point = int(match[2])
-    return match[0] if 0xD800 <= point <= 0xDFFF else chr(point)
+    return match[0] if 0xD800 <= point <= 0xDFFF or point > sys.maxunicode else chr(point)
 
 
 class Tokenizer:

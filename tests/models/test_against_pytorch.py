@@ -25,41 +25,55 @@ def passage(record):
     return " ".join(paragraph.text for paragraph in record.paragraphs)
 
 
-def check_logits_loss_and_gradients(name, records, smoothing=0.0):
-    model, tokenizer = reference(name)
+def oracle(model, encoded, smoothing):
+    """PyTorch's logits for the first example, its loss and its gradients."""
     import torch
 
-    inputs, targets = list(map(passage, records)), [record.question for record in records]
-    encoded = tokenizer(inputs, text_target=targets, padding=True, return_tensors="pt")
-    encoded["labels"][encoded["labels"] == tokenizer.pad_token_id] = -100
-    expected = model(**encoded).logits
+    model.zero_grad()
+    logits, labels = model(**encoded).logits, encoded["labels"]
     loss = torch.nn.functional.cross_entropy(
-        expected.flatten(0, 1), encoded["labels"].flatten(), label_smoothing=smoothing
+        logits.flatten(0, 1), labels.flatten(), label_smoothing=smoothing
     )
     loss.backward()
+    gradients = {name: p.grad.numpy().copy() for name, p in model.named_parameters()}
+    return logits[0, labels[0] != -100].detach().numpy(), loss.item(), gradients
 
+
+def check_logits_loss_and_gradients(name, batches, smoothing=0.0):
+    """Each weight's gradient is within 1e-4. On a batch where PyTorch's own float32 is further
+    than that from its float64, the bound is three times that distance; most are not like that."""
+    model, tokenizer = reference(name)
     bench = Bench(name, overrides={"train.label_smoothing": smoothing}, stock=True)
-    examples = [
-        Example("", "", (Segment(text),), (Target("gen", target),))
-        for text, target in zip(inputs, targets, strict=True)
-    ]
-    shape = (1, 3, 224, 128, 4)
-    gradients, terms = bench.gradients(examples, shape)
+    shape, worst = (1, 3, 256, 128, 4), []
 
     @jax.jit
     def forward(weights, batch):
         ours = bind(bench.arch, weights)
         return losses.decode(ours, batch, losses.encode(ours, batch, NO_DROPOUT), NO_DROPOUT)
 
-    length = int((encoded["labels"][0] != -100).sum())
-    logits = forward(bench.weights, bench.update(examples[:1], shape).batches[0])[0, :length]
-    errors = (
-        relative_error(np.asarray(logits), expected[0, :length].detach().numpy()),
-        relative_error(terms[0], loss.item()),
-        worst_error(gradients, {n: p.grad.numpy() for n, p in model.named_parameters()}),
-    )
-    print(name, "logits, loss, worst gradient:", errors)
-    assert max(errors) < 1e-4
+    for records in batches:
+        inputs, targets = list(map(passage, records)), [record.question for record in records]
+        encoded = tokenizer(inputs, text_target=targets, padding=True, return_tensors="pt")
+        encoded["labels"][encoded["labels"] == tokenizer.pad_token_id] = -100
+        true_logits, true_loss, true_gradients = oracle(model.float(), encoded, smoothing)
+        examples = [
+            Example("", "", (Segment(text),), (Target("gen", target),))
+            for text, target in zip(inputs, targets, strict=True)
+        ]
+        gradients, terms = bench.gradients(examples, shape)
+        logits = forward(bench.weights, bench.update(examples[:1], shape).batches[0])
+        errors = [
+            relative_error(np.asarray(logits)[0, : len(true_logits)], true_logits),
+            relative_error(terms[0], true_loss),
+        ]
+        worst.append(worst_error(gradients, true_gradients))
+        noise = 0.0
+        if worst[-1] >= 1e-4:
+            noise = worst_error(true_gradients, oracle(model.double(), encoded, smoothing)[2])
+        print(name, "logits, loss, gradient, PyTorch's own:", *errors, worst[-1], noise)
+        assert max(errors) < 1e-4
+        assert worst[-1] < max(1e-4, 3 * noise)
+    assert np.median(worst) < 1e-4
 
 
 def share_of_same_texts(name, prompts, beams, limit, no_repeat=0):
@@ -76,12 +90,12 @@ def share_of_same_texts(name, prompts, beams, limit, no_repeat=0):
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_tiny_models_with_label_smoothing(tiny, world, family):
-    check_logits_loss_and_gradients(tiny[family], world[:3], smoothing=0.1)
+    check_logits_loss_and_gradients(tiny[family], [world[:3]], smoothing=0.1)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_logits_loss_and_gradients(hotpot, name):
-    check_logits_loss_and_gradients(name, hotpot[:3])
+    check_logits_loss_and_gradients(name, [hotpot[start : start + 3] for start in (0, 3, 6)])
 
 
 @pytest.mark.parametrize("beams", [1, 4])

@@ -36,7 +36,7 @@ def test_any_text_survives(tokenizer, text):
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.text("|;0123456789[ "))
-@example("|55296;")
+@example("|55296; |9999999;")
 def test_a_made_up_escape_decodes_to_writable_text(definition, tokenizer, text):
     decoded = tokenizer.decode(tokenizer.encode([Verbatim(text)]))[0]
     assert decoded.encode().decode() == decoded

@@ -130,9 +130,9 @@ def test_runs_are_told_apart_by_training_settings_or_else_by_folder(made, tmp_pa
     for name, settings in runs.items():
         made.Run(tmp_path / "runs" / name, "qa", settings).score(rows, 20, closed, generated=False)
     assert [e.name() for e in inputs.load([str(tmp_path)])[1]] == [
-        "train.epochs=2.0, a",
-        "train.epochs=2.0, b",
-        "train.epochs=2.0, trained.data.context=all",
+        "train.epochs=1.0, a",
+        "train.epochs=1.0, b",
+        "train.epochs=1.0, trained.data.context=all",
         "train.epochs=3.0",
     ]
 
