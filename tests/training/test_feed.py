@@ -3,6 +3,8 @@ import collections
 import numpy as np
 import pytest
 
+from mhr.models.architecture import read_architecture
+from mhr.models.untrained import SIZES
 from mhr.training.batches import Shape, arrange
 from mhr.training.order import Order
 from mhr.training.shapes import choose_shape
@@ -49,7 +51,8 @@ def test_every_example_is_packed_once_whatever_the_shape(bench, world, shape):
 
 def test_the_chosen_shape_is_mostly_real_tokens(bench, world):
     updates = [order(bench, world, 40)[step] for step in range(3)]
-    shape = choose_shape(updates, bench.arch, 2, 4800, 16)
+    # A real model's costs: in the tiny one, attention outweighs any padding.
+    shape = choose_shape(updates, read_architecture(SIZES["flan-t5-small"], True), 2, 4800, 16)
     used = [own for update in updates for own, _ in arrange(update, shape, 2)]
     computed = sum(s.groups * (s.rows * s.length + s.target) for s in used)
     assert shape.groups % 2 == 0
