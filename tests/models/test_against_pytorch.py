@@ -111,7 +111,7 @@ def test_banned_repeats(tiny, world):
     assert share_of_same_texts(tiny["t5"], prompts, 2, 30, no_repeat=3) == 1
 
 
-@pytest.mark.parametrize("beams", [1, 4])
+@pytest.mark.parametrize("beams", [1, 4] if FULL else [4])
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_texts(hotpot, name, beams):
     records = sorted(hotpot[: 200 if FULL else 12], key=lambda record: len(passage(record)))
