@@ -19,7 +19,7 @@ setup(
         "flax>=0.12",
         "ftfy",
         "huggingface_hub",
-        "jax>=0.10,<0.13",
+        "jax>=0.10,<0.12.2",  # Flax 0.12.12 does not import under JAX 0.12.2.
         "jinja2",
         "matplotlib",
         "ml_collections",
