@@ -35,7 +35,7 @@ ROWS = {
     "train_closed_book": Row("none", 2, 16, 12),
     "train_sentences": Row("sentences", 2, 16, 6),
     "train_paragraphs": Row("paragraphs", 2, 16, 3),
-    "train_all": Row("all", 4, 2, 4),
+    "train_all": Row("all", 4, 2, 3),
     "greedy_short": Row("sentences", 2, 32, 8, beams=1),
     "beams_short": Row("sentences", 2, 32, 4, beams=4),
     "greedy_long": Row("all", 2, 4, 4, beams=1),

@@ -12,6 +12,7 @@ from jax import Array
 
 from mhr.models.backend import MASKED, dot, outer
 from mhr.models.dropout import Dropout
+from mhr.models.sharding import is_sharded
 
 
 def _logits(q: Array, k: Array, mask: Array, bias: Array | None) -> Array:
@@ -59,8 +60,9 @@ def _backward(saved: Any, g: Array) -> tuple[Any, ...]:
 
 
 def _sum_rows(x: Array) -> Array:
-    """A few additions fuse into one pass, where a reduction over the first axis does not."""
-    return sum(x[1:], x[0]) if len(x) <= 16 else x.sum(0)
+    """A few additions fuse into one pass, where a reduction over the first axis does not. But
+    slices of a sharded axis become exchanges between hosts, in which Gloo can deadlock."""
+    return sum(x[1:], x[0]) if len(x) <= 16 and not is_sharded() else x.sum(0)
 
 
 @jax.custom_vjp

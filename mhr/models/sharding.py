@@ -74,10 +74,15 @@ def abstract_weights(specs: Mapping[str, "WeightSpec"], mesh: Mesh) -> dict[str,
     }
 
 
+def is_sharded() -> bool:
+    """Whether the code being traced will run on several devices."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return not mesh.empty and mesh.size > 1
+
+
 def shard_batch(x: Array) -> Array:
     """Keeps an activation split by its first axis, so that FSDP moves weights, not activations."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty or mesh.size == 1:
+    if not is_sharded():
         return x
     return jax.lax.with_sharding_constraint(x, P(BATCH[0], *[P.UNCONSTRAINED] * (x.ndim - 1)))
 

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 
 from mhr.config import load_config
+from mhr.models.sharding import batch_shards, to_devices
+from mhr.training.batches import Shape, build
 from mhr.training.optimizers import learning_rate, make_optimizer
 from tests.kit import Bench, relative_error, worst_error
 
@@ -41,7 +44,8 @@ def test_packed_equals_one_sequence_a_row(tiny, world):
 def compare_meshes(folder, family):
     """Runs in a process that has 8 simulated devices."""
     from mhr.data.sources import load_records
-    from mhr.models.sharding import batch_shards
+
+    check_collectives(folder)
 
     def gradients(overrides):
         bench = Bench(folder, "nene", EVERY_VIEW | {"nene.encoder": "set"} | overrides)
@@ -55,6 +59,16 @@ def compare_meshes(folder, family):
     layouts = {"t5": [(1, 1), (8, 1), (1, 4), (2, 2)], "bart": [(2, 2)]}
     for fsdp, tensor in layouts[family]:
         assert_same(gradients({"mesh.fsdp": fsdp, "mesh.tensor": tensor}), expected)
+
+
+def check_collectives(folder):
+    """Data parallelism needs only sums. Any exchange is waste, and Gloo can deadlock in one."""
+    bench = Bench(folder, overrides={"model.dtype": "bfloat16", "model.dropout": 0.1})
+    batch = to_devices(build([], Shape(8, 1, 64, 32, 1), [], 0), bench.engine.mesh)
+    with jax.set_mesh(bench.engine.mesh):
+        lowered = bench.step.gradients.lower(bench.weights, batch, np.ones(1), np.uint32(0))
+    found = re.findall(r" (all-[a-z-]+|collective-permute)\(", lowered.compile().as_text())
+    assert set(found) == {"all-reduce"}
 
 
 @pytest.mark.parametrize("family", ["t5", "bart"])

@@ -17,7 +17,9 @@ def logged(run):
 
 
 def wait_for(condition, processes):
+    deadline = time.monotonic() + 600  # Only so that a hang ends.
     while not condition():
+        assert time.monotonic() < deadline
         assert all(p.poll() is None for p in processes), [p.communicate()[1] for p in processes]
         time.sleep(0.002)
 
