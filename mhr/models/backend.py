@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from mhr.models.sharding import is_sharded
+
 MASKED = -1e30  # An attention logit. It is finite, so that a row of padding gives no NaN.
 
 _pretending = contextvars.ContextVar("pretending", default=False)
@@ -57,7 +59,8 @@ def _einsum(
 def dot(a: Array, b: Array, transposed: bool = False) -> Array:
     """Bfloat16 operands and a float32 result: the only form that XLA's fast CPU kernel takes."""
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    if on_cpu() and min(b.shape[-2:]) < 8:  # The kernel turns down such thin products.
+    if on_cpu() and (min(b.shape[-2:]) < 8 or is_sharded()):
+        # The kernel turns down thin products, and fixing its layouts would gather sharded arrays.
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     elif on_cpu() and a.shape[-2] == 1:  # One row is over ten times slower than two.
         return dot(jnp.concatenate([a, jnp.zeros_like(a)], -2), b, transposed)[..., :1, :]
@@ -70,7 +73,7 @@ def outer(a: Array, b: Array) -> Array:
     """`a.mT @ b`. On a CPU, XLA would fold the transpose into the product and fall back to float32
     at half the rate, so whichever side is cheaper to move is laid out anew."""
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    if not on_cpu():
+    if not on_cpu() or is_sharded():
         return dot(a.mT, b)
     if a.size <= b.size + 2 * a.size // a.shape[-2] * b.shape[-1]:
         return dot(_pinned(a.mT), b)
