@@ -31,7 +31,7 @@ def run_to_end(hosts, *arguments):
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_a_run_that_is_stopped_again_and_again_ends_as_an_unbroken_one(small, tmp_path, hosts):
     stops = 20 if FULL else 2
-    keys = {"train.steps": 25 * hosts * (stops + 1), "train.eval_every": 40, "checkpoint.every": 3}
+    keys = {"train.steps": 12 * stops + 60, "train.eval_every": 40, "checkpoint.every": 3}
     keys |= {"data.eval": "", "train.log_every": 2}
     arguments = ["train", "--config=qa", *flags(small | keys)]
     whole, broken, rng = tmp_path / "whole", tmp_path / "broken", random.Random(0)
