@@ -126,19 +126,20 @@ def on_any_host(fact: bool) -> bool:
 _stopping, _deferring, _polls = threading.Event(), threading.Event(), itertools.count()
 
 
-def stop_requested() -> bool:
-    """Whether SIGTERM has come. Every host asks at the same points and gets the same answer."""
+def stop_requested(step: int) -> bool:
+    """Whether SIGTERM has come. Every host asks at each step, and gets the same answer.
+
+    Orbax asks JAX too, at each save, so in training `step` must be the checkpoints' own count.
+    """
     # In a job of several hosts JAX has taken the signal over, and they agree on a point to stop at.
-    if jax.distributed.is_initialized() and multihost_utils.reached_preemption_sync_point(
-        next(_polls)
-    ):
+    if jax.distributed.is_initialized() and multihost_utils.reached_preemption_sync_point(step):
         _stopping.set()
     return _stopping.is_set()
 
 
 def stop_if_requested() -> None:
     """For work that has nothing to save."""
-    if not _deferring.is_set() and stop_requested():
+    if not _deferring.is_set() and stop_requested(next(_polls)):
         raise Interrupted
 
 

@@ -55,7 +55,7 @@ class Trainer:
                 state, measured = self.update(state, update, step, rate)
                 unread.append((step, measured, update.sizes | {"wait": wait}))
 
-                stopping = runtime.stop_requested()
+                stopping = runtime.stop_requested(step)
                 validating = step % self.validate_every == 0 or step == end
                 saving = validating or stopping or _due(step, config.checkpoint.every)
                 logging_row = validating or _due(step, config.train.log_every)
