@@ -30,6 +30,7 @@ def _positive(kind: type) -> Callable[[str], Any]:
 
 
 _AXIS = {"action": "append", "default": [], "metavar": "KEY=A,B"}
+_UNSET = {"default": argparse.SUPPRESS}  # The verb's function has the default.
 _FLAGS: dict[str, dict[str, Any]] = {
     "config": {"help": f"a .py file or one of {', '.join(shipped())}; then an optional :argument"},
     "workdir": {"help": "the run folder"},
@@ -37,6 +38,12 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "model": {"help": "a hub id, a model's folder or a run folder"},
     "input": {"help": "the file to read"},
     "output": {"help": "where to write"},
+    "reader": _UNSET | {"help": "the model that must answer each question (google/flan-t5-small)"},
+    "rejected": {"help": "where to write the questions that a filter removed"},
+    "exclude": {"nargs": "+", "action": "extend", "default": [], "metavar": "FILE"}
+    | {"help": "datasets whose questions and gold paragraphs must stay out"},
+    "limit": _UNSET | {"type": _positive(int), "help": "ask about only so many candidate answers"},
+    "chunk": _UNSET | {"type": _positive(int), "help": "candidates between two saves (1024)"},
     "predictions": {"help": "lines of text, or JSON lines with `id` and `prediction`"},
     "references": {"help": "lines of text, or a dataset file"},
     "tokenized": {"action": "store_true", "help": "the text is already split into words"},
@@ -44,7 +51,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "runs": {"nargs": "+", "default": (), "metavar": "RUN", "help": "run folders to evaluate"},
     "grid": _AXIS | {"help": "an axis of the sweep; give it once for each"},
     "eval_grid": _AXIS | {"help": "an axis along which each trained run is evaluated"},
-    "shard": {"default": "0/1", "metavar": "I/N", "help": "do only this share of the cells"},
+    "shard": {"default": "0/1", "metavar": "I/N", "help": "do only this share of the work"},
     "follow": {"nargs": "?", "type": _positive(float), "const": 3600.0, "default": 0.0}
     | {"metavar": "SECONDS", "help": "wait for a running job's checkpoints, so long for each"},
     "devices": {"type": _positive(int), "default": 1, "help": "how many the job will have"},
@@ -72,6 +79,11 @@ VERBS = {
         "model input output",
         "step beams max_new_tokens samples dtype",
     ),
+    "synthesize": (
+        "write and filter multi-hop questions about unlabelled paragraphs; run it again to resume",
+        "model input output",
+        "reader rejected exclude limit chunk shard step beams max_new_tokens samples dtype",
+    ),
     "prepare": ("write the examples as the model will see them", "config output", ""),
     "score": ("score any system's output", "predictions references", "tokenized"),
     "export": ("write a folder that transformers loads", "workdir output", "step"),
@@ -85,7 +97,7 @@ VERBS = {
 }
 """Each verb's summary, its required flags and its optional ones."""
 
-CONFIGURED = ("train", "eval", "sweep", "predict", "prepare", "plan")
+CONFIGURED = ("train", "eval", "sweep", "predict", "synthesize", "prepare", "plan")
 
 
 class _Parser(argparse_flags.ArgumentParser):

@@ -23,7 +23,7 @@ def call(arguments: Sequence[str]) -> dict[str, Any]:
     verb, options, overrides = flags.parse(arguments)
     if verb == "eval":
         options["config"] = evaluation_config(options["workdir"], options["config"], overrides)
-    elif verb in ("sweep", "predict"):  # They read the configs of runs too.
+    elif verb in ("sweep", "predict", "synthesize"):  # They read the configs of runs too.
         if spec := options.get("config", "base"):
             load_config(spec, overrides)
         options["overrides"] = overrides

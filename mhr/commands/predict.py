@@ -1,7 +1,8 @@
 """`mhr predict`: one line of output for each line of input, from any model."""
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -11,12 +12,14 @@ from mhr.commands.outputs import check_output
 from mhr.config import flatten, load_config, override
 from mhr.data import files
 from mhr.data.contexts import apply_context
+from mhr.data.records import Record
 from mhr.data.sources import load_records
 from mhr.errors import UserError
 from mhr.evaluation.engine import Engine
 from mhr.tasks.catalog import make_task
 from mhr.tasks.examples import Prompt, Segment
-from mhr.tasks.task import Task
+from mhr.tasks.generation import Generate
+from mhr.tasks.task import Row, Task
 from mhr.training.saved import open_model, trained_config
 
 TASKS = {
@@ -26,7 +29,36 @@ TASKS = {
 }
 """Each `--task`'s config, and what it needs of a record."""
 
-_KEPT = ("task", "model.max_input_length", "qa.", "nene.", "decode.")
+PROMPTING = ("task", "model.max_input_length", "qa.", "nene.", "decode.")
+"""The keys that a model keeps from its training."""
+
+
+class Predictor:
+    """A model at one of `TASKS`. One that mhr trained for it is prompted as it was trained."""
+
+    def __init__(
+        self, task: str, model: epath.PathLike, step: str | int, overrides: Mapping[str, Any]
+    ) -> None:
+        name, self._stock = TASKS[task][0], task == "text"
+        config = load_config(name, overrides)
+        self.saved = open_model(model, step)
+        trained = trained_config(self.saved)
+        self.trained_task = trained.task if trained else None
+        if trained and trained.task == name:
+            kept = {k: value for k, value in flatten(trained).items() if k.startswith(PROMPTING)}
+            config = override(config, kept | dict(overrides))
+        self.config = override(config, {"data.context": "all"})
+        self._engine = Engine(self.config, self.saved.description, self._stock)
+        self._task: Any = Task if self._stock else make_task(self.config)
+
+    @functools.cached_property
+    def generate(self) -> Generate:
+        """The weights are read at the first use."""
+        weights = self.saved.load(self._engine.abstract)
+        return self._engine.generate(weights, self._task.max_new_tokens)
+
+    def __call__(self, records: Sequence[Record]) -> list[Row]:
+        return self._task.predict(records, self.generate) if records else []
 
 
 def predict(
@@ -37,30 +69,19 @@ def predict(
     step: str | int = "best",
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """A model that mhr trained is prompted as it was trained. Gold labels are never read."""
+    """Gold labels are never read."""
     check_output(output, inputs=[input])
-    name, needed = TASKS[task]
-    config = load_config(name, overrides)
-    saved = open_model(model, step)
-    if (trained := trained_config(saved)) and trained.task == name:
-        kept = {key: value for key, value in flatten(trained).items() if key.startswith(_KEPT)}
-        config = override(config, kept | dict(overrides or {}))
-    config = override(config, {"data.context": "all"})
-    engine = Engine(config, saved.description, stock=task == "text")
-
+    predictor = Predictor(task, model, step, overrides or {})
     if task == "text":
         ids, prompts = _read_texts(input)
-        generate = engine.generate(saved.load(engine.abstract), Task.max_new_tokens)
-        texts = generate(prompts, "generating")
+        texts = predictor.generate(prompts, "generating")
         rows = [{"id": id, "prediction": text} for id, text in zip(ids, texts, strict=True)]
     else:
-        records = load_records(input, config, "eval", required=needed)
+        config = predictor.config
+        records = load_records(input, config, "eval", required=TASKS[task][1])
         if config.retrieval.corpus or config.retrieval.results:
             records = apply_context(records, "retrieved", config)
-        own: Any = make_task(config)
-        rows = own.predict(
-            records, engine.generate(saved.load(engine.abstract), own.max_new_tokens)
-        )
+        rows = predictor(records)
     runtime.on_leader(lambda: files.write_jsonl(output, rows))
     return {"count": len(rows), "output": os.fspath(output)}
 

@@ -1,0 +1,198 @@
+"""Unlabelled paragraphs from any source, without those that an evaluation rests on."""
+
+import hashlib
+import html
+import itertools
+import json
+import logging
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from mhr.data import fields, files
+from mhr.data.readers import FIELD_NAMES
+from mhr.data.records import Paragraph, Record
+from mhr.data.retrieval import store
+from mhr.data.sentences import split_sentences
+from mhr.data.sources import load_records
+from mhr.data.text import words
+from mhr.errors import UserError
+
+MAX_CHARACTERS = 2_000
+"""A longer paragraph is cut between its sentences."""
+
+TEXT_SUFFIXES = (".txt", ".md")
+
+Found = Iterator[tuple[str, Paragraph]]
+"""Each paragraph with where it is, such as "wiki.tsv, line 3"."""
+
+_log = logging.getLogger(__name__)
+
+
+class Excluded:
+    """The records of evaluation sets, and their gold paragraphs by title and by text."""
+
+    def __init__(self, sources: Iterable[files.PathLike], config: ConfigDict) -> None:
+        self.records: list[Record] = []
+        titles, self._texts = set(), set()
+        for source in map(os.fspath, sources):
+            records = load_records(source, config, "eval", required=())
+            if not any(record.question or record.paragraphs for record in records):
+                raise UserError(f"--exclude: {source} has no questions and no paragraphs")
+            if not any(record.paragraphs for record in records):
+                _log.warning("%s has no paragraphs, so only its questions are excluded", source)
+            self.records += records
+            for paragraph in itertools.chain.from_iterable(map(_gold, records)):
+                titles.add(paragraph.title)
+                self._texts.add(_digest(paragraph.text))
+            if _is_path(source):
+                titles.update(_cited_titles(source))
+        self._titles = set(map(_title_key, titles)) - {""}
+
+    def __contains__(self, paragraph: Paragraph) -> bool:
+        return _title_key(paragraph.title) in self._titles or _digest(paragraph.text) in self._texts
+
+
+class Documents:
+    """A source's distinct paragraphs by number. Their text stays in a memory-mapped file."""
+
+    def __init__(self, source: files.PathLike, config: ConfigDict, excluded: Excluded) -> None:
+        self.left_out = Counter[str]()
+        self.by_title: dict[str, list[int]] = {}
+        self._content = hashlib.sha256()
+        with tempfile.TemporaryDirectory() as folder:  # The map outlives the file's name.
+            found = self._usable(_read(os.fspath(source), config), excluded)
+            store.Passages.write(Path(folder), self._stored(found))
+            self._passages = store.Passages(Path(folder))
+        if not len(self):
+            why = f"; left out: {dict(self.left_out)}" if self.left_out else ""
+            raise UserError(f"{source} has no usable paragraphs{why}")
+
+    def __len__(self) -> int:
+        return len(self._passages)
+
+    def __getitem__(self, number: int) -> Paragraph:
+        stored = self._passages[number]
+        return Paragraph(stored.title, tuple(json.loads(stored.text)[1]))
+
+    def origin(self, number: int) -> str:
+        return json.loads(self._passages[number].text)[0]
+
+    @property
+    def fingerprint(self) -> str:
+        return self._content.hexdigest()[:16]
+
+    def _usable(self, found: Found, excluded: Excluded) -> Found:
+        seen = set()
+        for where, paragraph in found:
+            if not paragraph.text or (key := _digest(paragraph.title + paragraph.text)) in seen:
+                continue
+            seen.add(key)
+            if paragraph in excluded:
+                self.left_out["excluded"] += 1
+                continue
+            for sentences in self._runs(paragraph):
+                yield where, Paragraph(paragraph.title, sentences)
+
+    def _runs(self, paragraph: Paragraph) -> Iterator[tuple[str, ...]]:
+        run: list[str] = []
+        for sentence in filter(None, map(_one_line, paragraph.sentences)):
+            if len(sentence) > MAX_CHARACTERS:
+                self.left_out["overlong_sentences"] += 1
+                continue
+            if sum(map(len, run)) + len(sentence) > MAX_CHARACTERS:
+                yield tuple(run)
+                run = []
+            run.append(sentence)
+        if run:
+            yield tuple(run)
+
+    def _stored(self, found: Found) -> Iterator[tuple[str, str]]:
+        for number, (where, paragraph) in enumerate(found):
+            title = paragraph.title.encode(errors="replace").decode()  # As it will be read back.
+            self.by_title.setdefault(title, []).append(number)
+            self._content.update(ascii((where, paragraph)).encode())
+            yield title, json.dumps([where, paragraph.sentences], ensure_ascii=False)
+
+
+def _read(source: str, config: ConfigDict) -> Found:
+    if not _is_path(source):
+        return _of_dataset(source, source, config)
+    path = epath.Path(source)
+    if path.is_dir():
+        return _of_folder(path)
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        raise UserError(f"{source} is one document, and links need several: give its folder")
+    for _, row in itertools.islice(files.read_rows(source), 1):
+        if "text" not in row and any(str(k).lower() in FIELD_NAMES["paragraphs"] for k in row):
+            return _of_dataset(source, path.name, config)
+    return _of_corpus(path)
+
+
+def _of_dataset(source: str, name: str, config: ConfigDict) -> Found:
+    for number, record in enumerate(load_records(source, config, "train", required=()), 1):
+        yield from ((f"{name}, record {number}", paragraph) for paragraph in record.paragraphs)
+
+
+def _of_corpus(path: epath.Path) -> Found:
+    for position, row in files.read_rows(path):
+        title, text = store.title_and_text(row, f"{path}, {position}")
+        yield f"{path.name}, {position}", _paragraph(title, text)
+
+
+def _of_folder(folder: epath.Path, prefix: str = "") -> Found:
+    """A file's name is its title, and a blank line ends a paragraph."""
+    for path in sorted(folder.iterdir(), key=lambda path: path.name):
+        if path.name.startswith("."):
+            continue
+        if path.is_dir():
+            yield from _of_folder(path, f"{prefix}{path.name}/")
+        elif path.suffix.lower() in TEXT_SUFFIXES:
+            lines = enumerate(files.read_lines(path), 1)
+            for _, block in itertools.groupby(lines, lambda line: bool(line[1].strip())):
+                numbers, texts = zip(*block, strict=True)
+                paragraph = _paragraph(path.stem.replace("_", " "), " ".join(texts))
+                yield f"{prefix}{path.name}, line {numbers[0]}", paragraph
+
+
+def _paragraph(title: str, text: str) -> Paragraph:
+    return Paragraph(title.strip(), tuple(split_sentences(_one_line(text))))
+
+
+def _gold(record: Record) -> list[Paragraph]:
+    """Where the labels name fewer than two paragraphs, any of the record's may be gold."""
+    gold = {p for p, _ in record.supporting} | {p for hop in record.hops for p in hop.evidence}
+    return [each for p, each in enumerate(record.paragraphs) if p in gold or len(gold) < 2]
+
+
+def _cited_titles(path: str) -> Iterator[str]:
+    """A record drops a fact whose sentence is not in its context, as in HotpotQA's full wiki."""
+
+    def titles(facts: object) -> list[str]:
+        pairs = (fields.parts(fact, ("title",), ("sent_id",)) for fact in fields.items(facts))
+        return [fields.text(title) for title, _ in pairs]
+
+    for position, values in files.read_rows(path):
+        yield from fields.Row(f"{path}, {position}", values, {}).get("supporting_facts", titles)
+
+
+def _is_path(source: str) -> bool:
+    return source != "world" and not source.startswith(("hf:", "tfds:", "py:"))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _title_key(title: str) -> str:
+    """Corpora differ in a title's case, punctuation and entities such as &amp;."""
+    return " ".join(words(html.unescape(title))) or title
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(ascii("".join(text.split())).encode(), digest_size=12).digest()
