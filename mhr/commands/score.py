@@ -1,5 +1,6 @@
 """`mhr score`: any system's output against references."""
 
+import contextlib
 import logging
 import os
 import re
@@ -102,17 +103,16 @@ def _by_id(
     path: PathLike, records: Sequence[Record], truth: str, references: PathLike
 ) -> dict[str, Output]:
     outputs: dict[str, Output] = {}
+    answer_line = _answer_cell if files.is_table(path) else _answer_line
     for position, values in files.read_rows(path):
         row = fields.Row(f"{path}, {position}", values, {})
-        name = row.get(row.pick("id", "_id"), fields.text)
+        name = row.get(row.pick("id", "_id"), fields.name)
         if not name or "prediction" not in row:
             raise UserError(f"{row.where}: needs 'id' and 'prediction', but has {list(values)}")
         if name in outputs:
             raise row.error("id", f"{name!r} is repeated")
         outputs[name] = {
-            "prediction": row.get(
-                "prediction", _answer_line if truth == "answers" else fields.text
-            ),
+            "prediction": row.get("prediction", answer_line if truth == "answers" else fields.text),
             "selected": row.get("selected", _selection) if "selected" in row else None,
         }
     if extra := outputs.keys() - {record.id for record in records}:
@@ -127,6 +127,13 @@ def _by_id(
 
 def _answer_line(value: Any) -> str:
     return join_answers(map(fields.text, value)) if isinstance(value, list) else fields.text(value)
+
+
+def _answer_cell(cell: str) -> str:
+    """A table's cell may spell a list. A model may write anything, so what is not one is text."""
+    with contextlib.suppress(fields.Malformed):
+        return _answer_line(fields.nested(cell))
+    return fields.text(cell)
 
 
 def _selection(value: Any) -> list[tuple[str, int]]:
@@ -149,7 +156,7 @@ def _qa_row(record: Record, output: Output) -> dict[str, Any]:
 
 def _qg_row(record: Record, output: Output) -> dict[str, Any]:
     _limit(record, [output["prediction"], record.question], MAX_QUESTION_CHARACTERS, "characters")
-    supporting = [(record.paragraphs[p].title, s) for p, s in record.supporting]
+    supporting = [(fields.text(record.paragraphs[p].title), s) for p, s in record.supporting]
     return _identity(record) | output | {"reference": record.question, "supporting": supporting}
 
 

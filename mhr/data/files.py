@@ -32,15 +32,23 @@ _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 
 def read_rows(path: PathLike) -> Rows:
     """Streams a file's rows. Its name gives the format; a table's headers are lower-cased."""
-    name = epath.Path(os.fspath(path).lower())
-    suffix = name.with_suffix("").suffix if name.suffix in _DECOMPRESS else name.suffix
     with _open(path) as stream:
-        if suffix == ".parquet":
+        if _format(path) == ".parquet":
             yield from _parquet_rows(stream, path)
-        elif suffix in (".csv", ".tsv"):
+        elif is_table(path):
             yield from _table_rows(_lines(stream, path), path)
         else:
             yield from _json_rows(_decode(stream), path)
+
+
+def is_table(path: PathLike) -> bool:
+    """Whether the file's values are cells, all of which are text."""
+    return _format(path) in (".csv", ".tsv")
+
+
+def _format(path: PathLike) -> str:
+    name = epath.Path(os.fspath(path).lower())
+    return name.with_suffix("").suffix if name.suffix in _DECOMPRESS else name.suffix
 
 
 def read_lines(path: PathLike) -> list[str]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mhr.data import files
+from mhr.data import fields, files
 from mhr.data.retrieval import store
 from mhr.errors import UserError
 
@@ -25,7 +25,7 @@ def look_up(questions: Sequence[str], count: int, path: Path, folder: Path) -> s
 
 def _key(question: str) -> str:
     """Retrievers change case and drop the question mark before they write a question back."""
-    return " ".join(question.casefold().replace("’", "'").rstrip("? ").split())
+    return " ".join(fields.text(question).casefold().replace("’", "'").rstrip("? ").split())
 
 
 def _convert(path: Path, out: Path) -> None:
@@ -33,15 +33,16 @@ def _convert(path: Path, out: Path) -> None:
 
     def passages() -> Iterator[tuple[str, str]]:
         total = 0
-        for position, row in files.read_rows(path):
-            question, found = row.get("question"), row.get("ctxs")
-            if not isinstance(question, str) or not isinstance(found, list) or not found:
+        for position, values in files.read_rows(path):
+            row = fields.Row(f"{path}, {position}", values, {})
+            question, found = row.get("question", fields.text), row.get("ctxs", fields.items)
+            if not question or not found:
                 raise UserError(
-                    f"{path}, {position}: a result needs 'question' and a list of passages, 'ctxs'."
+                    f"{row.where}: a result needs 'question' and a list of passages, 'ctxs'."
                 )
             spans[_key(question)] = (total, total + len(found))
             total += len(found)
-            yield from (store.title_and_text(p, f"{path}, {position}, 'ctxs'") for p in found)
+            yield from (store.title_and_text(p, f"{row.where}, 'ctxs'") for p in found)
 
     store.Passages.write(out, passages())
     (out / "questions.json").write_text(json.dumps(spans))

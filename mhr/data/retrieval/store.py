@@ -15,6 +15,7 @@ import numpy as np
 from absl import logging
 from filelock import FileLock
 
+from mhr.data import fields
 from mhr.data.records import Paragraph
 from mhr.errors import RunError, UserError
 
@@ -103,12 +104,12 @@ def load_array(folder: Path, name: str) -> np.ndarray:
     return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
 
 
-def title_and_text(row: Any, where: str) -> tuple[str, str]:
+def title_and_text(values: Any, where: str) -> tuple[str, str]:
     """A passage as a corpus or a result lists it. The title is optional."""
-    if not isinstance(row, dict) or not isinstance(row.get("text"), str):
-        raise UserError(f"{where}: a passage's field 'text' is missing or not text.")
-    title = row.get("title")
-    return "" if title is None else str(title).strip(), row["text"].strip()
+    row = fields.Row(where, values if isinstance(values, dict) else {}, {})
+    if "text" not in row:
+        raise UserError(f"{where}: a passage's field 'text' is missing from {values!r:.100}")
+    return row.get("title", fields.text), row.get("text", fields.text)
 
 
 class Passages:
