@@ -1,6 +1,17 @@
 from setuptools import find_packages, setup
 
-TEST = ["bm25s", "hypothesis", "markdown-it-py", "pandas", "pytest", "pytest-xdist", "sacrebleu"]
+TEST = [
+    "bm25s",
+    "hypothesis",
+    "ipykernel",
+    "markdown-it-py",
+    "nbclient",
+    "nbformat",
+    "pandas",
+    "pytest",
+    "pytest-xdist",
+    "sacrebleu",
+]
 
 setup(
     name="mhr",
