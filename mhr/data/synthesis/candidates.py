@@ -69,10 +69,9 @@ class Candidates:
     def _answers(self, link: int) -> list[tuple[str, SentenceId]]:
         source, mention, target = self.links[link].tolist()
         rng = random.Random(f"answers {self._seed} {source} {target}")
-        found = answers(self._documents[source], mention, self._documents[target])
-        # A paragraph's first sentences hold the facts that people ask about.
-        ranked = sorted(found.items(), key=lambda item: rng.random() * _remoteness(item[1]))
-        return ranked[:MAX_ANSWERS]
+        pair = self._documents[source], self._documents[target]
+        found = answers(pair[0], mention, pair[1]).items()
+        return sorted(found, key=lambda item: rng.random() * _cost(*item, pair))[:MAX_ANSWERS]
 
 
 def answers(source: Paragraph, mention: int, target: Paragraph) -> dict[str, SentenceId]:
@@ -109,9 +108,12 @@ def _is_listed(span: str, sentence: str) -> bool:
     return joined and not any(map(str.isdigit, span))
 
 
-def _remoteness(sentence: SentenceId) -> int:
-    side, index = sentence
-    return 1 + index if side else 3
+def _cost(span: str, place: SentenceId, pair: tuple[Paragraph, Paragraph]) -> int:
+    """People ask most about the target's first sentences, and seldom for an abbreviation, a small
+    number or one name of a list."""
+    side, index = place
+    poor = len(span) < 3 or span.isupper() or _is_listed(span, pair[side].sentences[index])
+    return (1 + index if side else 3) * (8 if poor else 1)
 
 
 def _content(text: str) -> set[str]:

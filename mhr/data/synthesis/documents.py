@@ -40,7 +40,7 @@ class Excluded:
     def __init__(self, sources: Iterable[files.PathLike], config: ConfigDict) -> None:
         self.records: list[Record] = []
         titles, self._texts = set(), set()
-        for source in map(os.fspath, sources):
+        for source in (os.fspath(source) for source in sources):
             records = load_records(source, config, "eval", required=())
             if not any(record.question or record.paragraphs for record in records):
                 raise UserError(f"--exclude: {source} has no questions and no paragraphs")
