@@ -9,12 +9,31 @@ from ml_collections import ConfigDict
 
 from mhr.errors import UserError
 
+CONTEXTS = ("none", "sentences", "paragraphs", "all", "pseudo_gold", "retrieved")
+
+_COMBO = ("single", "concat", "single_sparql", "multi_sparql")
+PAPER_SETTINGS = {
+    "default": (),
+    "s_nl": ("single",),
+    "concat": ("single", "concat"),
+    "sm_sparql": ("single_sparql", "multi_sparql"),
+    "combo": _COMBO,
+    "sm_nl": ("single", "multi"),
+}
+STAND_IN_SETTINGS = {
+    "sparql_nl": ("single", "verbalized"),
+    "sparql_swap": (*_COMBO, "swapped"),
+    "synthesized": ("single", "synthesized"),
+}
+SETTINGS = PAPER_SETTINGS | STAND_IN_SETTINGS
+"""The kinds of question that each `qa.setting` trains on."""
+
 CHOICES = {
     "model.dtype": ("bfloat16", "float32"),  # T5 overflows in float16.
-    "data.context": ("", "none", "sentences", "paragraphs", "all", "pseudo_gold", "retrieved"),
+    "data.context": ("", *CONTEXTS),
     "train.optimizer": ("adamw", "adafactor"),
     "train.schedule": ("constant", "linear", "cosine", "cosine_restarts"),
-    "qa.setting": ("default", "s_nl", "concat", "sm_sparql", "combo", "sm_nl"),
+    "qa.setting": tuple(SETTINGS),
     "qa.format": ("plain", "unifiedqa", "rag"),
     "qa.encoder": ("joint", "set"),
     "nene.encoder": ("joint", "set"),
@@ -35,6 +54,7 @@ RANGES = {
     "decode.length_penalty": (-10, 10),
     "decode.no_repeat": (0, 33),
     "decode.temperature": (0.01, inf),
+    "qa.swaps": (1, 1001),
     "nene.order_share": (0.01, 1.001),
     "nene.distractors": (-1, inf),
 }
@@ -109,6 +129,10 @@ def get_config() -> ConfigDict:
                 "format": "plain",
                 "encoder": "joint",
                 "prompts": False,
+                "verbalizer": "",
+                "graph": "",
+                "swaps": 2,
+                "synthesized": "",
             },
             "nene": {
                 "encoder": "joint",
@@ -119,6 +143,7 @@ def get_config() -> ConfigDict:
                 "order_share": 1.0,
                 "documents": True,
                 "shuffle": "paragraphs",
+                "cues": False,
                 "constrained": True,
                 "controls": False,
                 "distractors": -1,

@@ -15,5 +15,5 @@ def get_config(book: str = "") -> ConfigDict:
 
 
 def get_sweep(book: str = "") -> dict[str, Any]:
-    axes = {"data.context": CONTEXTS[book], "qa.setting": base.CHOICES["qa.setting"]}
+    axes = {"data.context": CONTEXTS[book], "qa.setting": list(base.PAPER_SETTINGS)}
     return {"train": base.grid(axes)}

@@ -16,8 +16,11 @@ from mhr.configs import base
 from mhr.errors import UserError
 from mhr.plugins import load_object, members
 
-_PATHS = ("task", "model.name", "data.train", "data.valid", "data.eval", "cwq.", "retrieval.")
-_NOT_PATHS = ("", "qa", "nene", "world")
+_PATHS = (
+    *("task", "model.name", "data.train", "data.valid", "data.eval", "cwq.", "retrieval."),
+    *("qa.verbalizer", "qa.graph", "qa.synthesized"),
+)
+_NOT_PATHS = ("", "qa", "nene", "verbalizer", "world")
 
 
 def shipped() -> list[str]:

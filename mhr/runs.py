@@ -41,6 +41,8 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.evaluations = self.path / "eval"
         self.answers = self.path / "answers.json"
+        self.seeds = self.path / "seeds.json"
+        self.verbalized = self.path / "verbalized.json"
         self.weights_only = self.path / "weights_only.json"
         self._manifest = self.path / "config.json"
 

@@ -12,9 +12,11 @@ from ml_collections import ConfigDict
 
 from mhr.commands.inputs import configured_splits, load_inputs
 from mhr.commands.outputs import check_output
+from mhr.commands.stand_ins import load_stand_ins
 from mhr.data import files
 from mhr.data.contexts import covered
 from mhr.data.retrieval import export_queries
+from mhr.data.splits import parse_mixture
 from mhr.evaluation.engine import make_tokenizing
 from mhr.tasks.catalog import make_task
 from mhr.tasks.examples import Example
@@ -27,14 +29,15 @@ CHUNK = 1024
 def prepare(config: ConfigDict, output: epath.PathLike) -> dict[str, Any]:
     """Writes train.jsonl and eval.jsonl, one line for each target, from one draw of shuffles."""
     folder = epath.Path(output)
+    mixture = parse_mixture(config.qa.synthesized, "qa.synthesized")
+    inputs = [config.data.train, config.data.eval, *(source for source, _ in mixture)]
     for split in ("train", "eval"):
-        check_output(folder / f"{split}.jsonl", inputs=[config.data.train, config.data.eval])
+        check_output(folder / f"{split}.jsonl", inputs=inputs)
     splits, configs = load_inputs(config, configured_splits(config))
     tokenizing = make_tokenizing(config, open_model(config.model.name).description)
     task, rng = make_task(configs["train"]), random.Random(config.seed)
-    examples: dict[str, Iterable[Example]] = {
-        "train": (task.example(item, rng) for item in task.items(splits.train))
-    }
+    items = task.items(splits.train + load_stand_ins(configs, splits).train)
+    examples: dict[str, Iterable[Example]] = {"train": (task.example(item, rng) for item in items)}
     if splits.eval:
         examples["eval"] = make_task(configs["eval"]).eval_examples(splits.eval)
     else:

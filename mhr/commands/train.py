@@ -17,6 +17,7 @@ from ml_collections import ConfigDict
 
 from mhr import runtime
 from mhr.commands.inputs import configured_splits, load_inputs
+from mhr.commands.stand_ins import load_stand_ins, verbalizations
 from mhr.config import with_absolute_paths
 from mhr.data import files
 from mhr.data.records import Record
@@ -74,7 +75,9 @@ def fit(
     """Brings the run to its last step, and returns what `load_inputs` did."""
     config = with_absolute_paths(config)
     splits, configs = load_inputs(config, configured_splits(config))
-    _Job(config, run, configs["train"], splits.train, splits.valid).finish(profile)
+    more = load_stand_ins(configs, splits, run)
+    train, valid = splits.train + more.train, splits.valid + more.valid
+    _Job(config, run, configs["train"], train, valid).finish(profile)
     return splits, configs
 
 
@@ -93,6 +96,11 @@ class _Job:
         self.records, self.valid = records, valid
         self.task = make_task(resolved)
         self.items = self.task.items(records)
+        if self.items and not self.task.valid_items(valid):
+            raise UserError(
+                "the validation records have nothing of the kinds that this run trains on, so no "
+                "best step could be chosen. Give data.valid records like those of data.train"
+            )
         begun = run.exists() and bool(run.steps())
         self.description = Description.read(run.model) if begun else self._first_model.description
         self.engine = Engine(config, self.description)
@@ -178,6 +186,9 @@ class _Job:
             run.write(manifest)
             self.description.write(run.model)
             files.write_json(run.answers, sorted(set(answer_keys(self.records))))
+            files.write_json(run.seeds, {"seeds": sorted({r.seed for r in self.records} - {""})})
+            if verbalized := verbalizations([*self.records, *self.valid]):
+                files.write_json(run.verbalized, verbalized)
         return manifest.ends
 
     @functools.cached_property
@@ -193,7 +204,10 @@ class _Job:
         return loaded | to_devices(new, self.engine.mesh, jax.P())
 
 
-_OWN_FILES = ("config.json", "metrics.jsonl", "checkpoints", "model", "answers.json")
+_OWN_FILES = (
+    *("config.json", "metrics.jsonl", "checkpoints", "model"),
+    *("answers.json", "seeds.json", "verbalized.json"),
+)
 
 
 def _validate(

@@ -10,12 +10,11 @@ from dataclasses import replace
 
 from ml_collections import ConfigDict
 
+from mhr.configs.base import CONTEXTS
 from mhr.data import retrieval
 from mhr.data.records import Paragraph, Record
 from mhr.data.text import paragraph_holds
 from mhr.errors import UserError
-
-CONTEXTS = ("none", "sentences", "paragraphs", "all", "pseudo_gold", "retrieved")
 
 
 def resolve_context(config: ConfigDict, records: Sequence[Record]) -> str:

@@ -1,5 +1,6 @@
 """The train, valid and eval records of a run, with nothing of the last two left in the first."""
 
+import copy
 import hashlib
 import logging
 import math
@@ -12,7 +13,9 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from mhr.data import sources
+from mhr.data.readers import Loaded
 from mhr.data.records import Record
+from mhr.data.stand_ins import stand_in
 from mhr.errors import UserError
 
 MAX_VALID_RECORDS = 300
@@ -27,12 +30,14 @@ class Splits:
 
     `report[split]` holds `records`, and counts by reason under `left_out` and `repairs`.
     `report["overlap"]` counts the eval records whose question is also in train, or in valid.
+    `held_out` is every valid and eval record that was read, before any limit or choice of types.
     """
 
     train: list[Record] = field(default_factory=list)
     valid: list[Record] = field(default_factory=list)
     eval: list[Record] = field(default_factory=list)
     report: dict[str, Any] = field(default_factory=dict)
+    held_out: list[Record] = field(default_factory=list)
 
 
 def load_splits(
@@ -56,6 +61,7 @@ def load_splits(
         if data[split] and (reads_train or split in needed):
             found[split] = loader.load(data[split], split)
             parts = [loader.without_seeds(part, found[split], split) for part in parts]
+    whole_eval = found.get("eval", [])
     if "eval" in needed:
         if not data.eval:
             raise UserError("data.eval names no source")
@@ -67,19 +73,62 @@ def load_splits(
             groups = _valid_groups(pool, data.valid_fraction, data.train_limit)
             found["valid"] = sources.with_distinct_ids([r for r in pool if r.group in groups])
             parts = [[r for r in part if r.group not in groups] for part in parts]
-        train = [
-            record
-            for part, (_, weight) in zip(parts, mixture, strict=True)
-            for record in _resample(part, max(round(len(part) * weight), bool(part)))
-        ]
+        train = _mix(parts, mixture)
         count = min(len(train), data.train_limit or len(train))
         found["train"] = sources.with_distinct_ids(_resample(train, count))
 
+    held_out = found.get("valid", []) + whole_eval
     found = {split: found[split] for split in needed}
     report: dict[str, Any] = {s: loader.report(s, len(records)) for s, records in found.items()}
     if "eval" in needed:
         report["overlap"] = {s: _overlap(found[s], found["eval"], s) for s in found if s != "eval"}
-    return Splits(**found, report=report)
+    return Splits(**found, report=report, held_out=held_out)
+
+
+def load_synthesized(config: ConfigDict, held_out: Sequence[Record]) -> Splits:
+    """The train and valid records of `qa.synthesized`, less any that touch a held-out record."""
+    mixture = parse_mixture(config.qa.synthesized, "qa.synthesized")
+    taken = {mark for record in held_out for mark in _marks(record)}
+    plain = copy.deepcopy(config)
+    plain.data.columns = ""  # That mapping is for the user's own files.
+    parts: list[list[Record]] = []
+    left_out = Counter[str]()
+    for source, _ in mixture:
+        loaded = sources.load_source(source, plain, "train") if source else Loaded()
+        if not loaded.records or not all(r.generated and not r.hops for r in loaded.records):
+            raise UserError(
+                f"qa.synthesized: {source!r} is not an output of `mhr synthesize`, whose records "
+                "are all marked as generated. Real questions go in data.train"
+            )
+        left_out.update(reason for _, reason in loaded.left_out)
+        parts.append([])
+        for record in loaded.records:
+            if shared := next((part for part, key in _marks(record) if (part, key) in taken), ""):
+                left_out[f"its {shared} is in valid or eval"] += 1
+            else:
+                parts[-1].append(stand_in("synthesized", record))
+    pool = [record for part in parts for record in part]
+    if len({record.group for record in pool}) < 2:
+        raise UserError(
+            "qa.synthesized has too few usable questions to train and to validate on: "
+            f"{len(pool)}; left out: {dict(left_out)}"
+        )
+    groups = _valid_groups(pool, config.data.valid_fraction, 0)
+    train = _mix([[r for r in part if r.group not in groups] for part in parts], mixture)
+    valid = [record for record in pool if record.group in groups]
+    return Splits(
+        sources.with_distinct_ids(train),
+        sources.with_distinct_ids(valid),
+        report={"left_out": dict(left_out)},
+    )
+
+
+def _marks(record: Record) -> list[tuple[str, str]]:
+    """What a synthesized record may not share with a held-out one."""
+    gold = [record.paragraphs[p] for p, _ in record.supporting]
+    marks = [("question", _bare(record.question)), ("seed", record.seed)]
+    marks += [("gold paragraph", _bare(p.title or p.text)) for p in gold]
+    return [(part, key) for part, key in marks if key]
 
 
 class _Loader:
@@ -123,7 +172,7 @@ class _Loader:
         return {"records": records, "left_out": left_out, "repairs": repairs}
 
 
-def parse_mixture(mixture: str) -> list[tuple[str, float]]:
+def parse_mixture(mixture: str, key: str = "data.train") -> list[tuple[str, float]]:
     """Parses "a.json,b.json*2". A path that exists stays whole, whatever it contains."""
     pieces, parsed = mixture.split(","), []
     while pieces:
@@ -135,7 +184,7 @@ def parse_mixture(mixture: str) -> list[tuple[str, float]]:
     for source, weight in parsed:
         if not 0 < weight <= MAX_WEIGHT:
             raise UserError(
-                f"data.train: {source} has the weight {weight:g}; "
+                f"{key}: {source} has the weight {weight:g}; "
                 f"it should be above 0 and at most {MAX_WEIGHT:,}"
             )
     return parsed
@@ -180,6 +229,14 @@ def _valid_groups(records: Sequence[Record], fraction: float, limit: int) -> set
     return groups
 
 
+def _mix(parts: Sequence[Sequence[Record]], mixture: list[tuple[str, float]]) -> list[Record]:
+    return [
+        record
+        for part, (_, weight) in zip(parts, mixture, strict=True)
+        for record in _resample(part, max(round(len(part) * weight), bool(part)))
+    ]
+
+
 def _resample(records: Sequence[Record], count: int) -> list[Record]:
     """So many records, spread evenly: some are skipped, or each is repeated."""
     return [records[i * len(records) // count] for i in range(count)]
@@ -196,14 +253,14 @@ def _of_types(records: list[Record], types: str) -> list[Record]:
     return [record for record in records if not wanted or record.type.lower() in wanted]
 
 
+def _bare(text: str) -> str:
+    return "".join(filter(str.isalnum, text.casefold()))
+
+
 def _overlap(seen: Iterable[Record], held_out: Sequence[Record], split: str) -> int:
     """How many eval questions are also in `seen`, apart from case, spacing and punctuation."""
-
-    def key(record: Record) -> str:
-        return "".join(filter(str.isalnum, record.question.casefold()))
-
-    questions = set(map(key, seen))
-    count = sum(key(record) in questions for record in held_out)
+    questions = {_bare(record.question) for record in seen}
+    count = sum(_bare(record.question) in questions for record in held_out)
     if count:
         _log.warning(
             "overlap: %d of the %d eval questions are also in %s", count, len(held_out), split

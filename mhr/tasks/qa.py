@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from mhr.configs.base import SETTINGS
 from mhr.data.contexts import covered
 from mhr.data.records import Paragraph, Record
 from mhr.errors import UserError
@@ -35,6 +36,8 @@ def _rag(question: str, paragraphs: Sequence[Paragraph], cue: str) -> Segment:
 
 FORMATS = {"plain": _plain, "unifiedqa": _unifiedqa, "rag": _rag}
 CUES = {"multi": "Answer:", "intermediate": "Intermediate answer:"}
+_OPTIONAL = {"sm_nl": {"single", "multi"}, "synthesized": {"single"}}
+"""The kinds that a setting takes if there are any. It needs each of its others."""
 
 
 class QA(Task):
@@ -45,8 +48,7 @@ class QA(Task):
         setting = self.config.qa.setting
         found = self._trained_kinds(records)
         present = {question.kind for question in found}
-        # `sm_nl` takes whatever questions there are; any other setting needs each of its kinds.
-        if missing := set(questions.SETTINGS[setting] if setting != "sm_nl" else ()) - present:
+        if missing := set(SETTINGS[setting]) - _OPTIONAL.get(setting, set()) - present:
             raise UserError(
                 f"qa.setting={setting} trains on {', '.join(sorted(missing))} questions, and these "
                 "records give none: they lack decompositions or SPARQL"
@@ -55,8 +57,12 @@ class QA(Task):
             raise UserError("qa.prompts needs qa.setting=sm_nl and records with decompositions")
         return found
 
+    def valid_items(self, records: Sequence[Record]) -> list[Question]:
+        """Only the kinds of question that are trained, so zero-shot settings stay zero-shot."""
+        return self._trained_kinds(records)
+
     def _trained_kinds(self, records: Sequence[Record]) -> list[Question]:
-        kinds, context = questions.SETTINGS[self.config.qa.setting], self.config.data.context
+        kinds, context = SETTINGS[self.config.qa.setting], self.config.data.context
         found = [q for r in records for q in questions.every_kind(r, context) if q.kind in kinds]
         if self.config.qa.prompts and "multi" in kinds:
             found += [_intermediate(record) for record in records if len(record.hops) > 1]
@@ -145,8 +151,7 @@ class QA(Task):
         return qa.summarize(rows)
 
     def validate(self, records: Sequence[Record], generate: Generate) -> dict[str, Any]:
-        """Only on the kinds of question that are trained, so zero-shot settings stay zero-shot."""
-        asked = self._trained_kinds(records) or list(map(questions.whole, records))
+        asked = self.valid_items(records)
         texts = self._ask(asked, generate, "validating")
         rows = [_row(q, text) for q, text in zip(asked, texts, strict=True)]
         return self.score([row | {"group": row["id"], "type": ""} for row in rows])

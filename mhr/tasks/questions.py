@@ -1,18 +1,10 @@
-"""The kinds of question that one record gives, and which of them each `qa.setting` trains on."""
+"""The kinds of question that one record gives. `configs/base.py` says which are trained on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mhr.data.records import Answer, Paragraph, Record
-
-SETTINGS = {
-    "default": (),
-    "s_nl": ("single",),
-    "concat": ("single", "concat"),
-    "sm_sparql": ("single_sparql", "multi_sparql"),
-    "combo": ("single", "concat", "single_sparql", "multi_sparql"),
-    "sm_nl": ("single", "multi"),
-}
+from mhr.data.stand_ins import StandIn
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +32,26 @@ def hops(record: Record, context: str) -> list[Question]:
     return questions
 
 
-def every_kind(record: Record, context: str) -> Iterator[Question]:
+def with_queries(record: Record, context: str) -> list[tuple[Question, str | None]]:
+    """The whole question and each hop, with their SPARQL."""
     asked = [(whole(record), record.sparql)]
     if not record.single_hop:
         asked += zip(hops(record, context), (hop.sparql for hop in record.hops), strict=True)
-    for q, sparql in asked:
+    return asked
+
+
+def every_kind(record: Record, context: str) -> Iterator[Question]:
+    return _stand_ins(record, context) if isinstance(record, StandIn) else _own(record, context)
+
+
+def _stand_ins(record: StandIn, context: str) -> Iterator[Question]:
+    for q, sparql in with_queries(record, context):
+        if text := sparql if record.kind == "swapped" else q.text:
+            yield replace(q, kind=record.kind, text=text)
+
+
+def _own(record: Record, context: str) -> Iterator[Question]:
+    for q, sparql in with_queries(record, context):
         yield q
         if sparql:
             yield Question(f"{q.id}/sparql", f"{q.kind}_sparql", sparql, q.answers, q.paragraphs)

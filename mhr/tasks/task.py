@@ -38,6 +38,10 @@ class Task(abc.ABC):
         """What an epoch runs over, one for each example. With none, the model stays as it is."""
         return records
 
+    def valid_items(self, records: Sequence[Record]) -> Sequence[Any]:
+        """What `validate` scores. Training does not start if there is nothing."""
+        return records
+
     @abc.abstractmethod
     def example(self, item: Any, rng: random.Random) -> Example:
         """All randomness must come from `rng`, so that a resumed run sees the same examples."""

@@ -13,7 +13,10 @@ FREE = (
 )
 """Keys, by their beginnings, that may change on a resume."""
 
-SOURCES = ("data.train", "data.valid", "data.eval", "data.columns", "world.", "cwq.", "retrieval.")
+SOURCES = (
+    *("data.train", "data.valid", "data.eval", "data.columns", "world.", "cwq.", "retrieval."),
+    *("qa.graph", "qa.synthesized"),
+)
 """Keys that say where records come from. They may change if the records do not."""
 
 

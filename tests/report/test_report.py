@@ -197,3 +197,28 @@ def test_mistakes_are_named_and_nothing_is_written(made, tmp_path):
     refused(run, "is not from `mhr eval`")
     run.metrics.write_text("{\n")
     refused(run, r"metrics\.jsonl is damaged")
+
+
+def test_generated_settings_are_paired_with_the_best_zero_shot_one_and_with_sm_nl(made, tmp_path):
+    for setting, right in {
+        "s_nl": 2,
+        "concat": 8,
+        "combo": 4,
+        "synthesized": 12,
+        "sm_nl": 24,
+    }.items():
+        own = {"qa.setting": setting, "qa.synthesized": "made.jsonl" * (setting == "synthesized")}
+        made.Run(tmp_path / "runs" / setting, "qa", own).score(
+            made.qa_rows(bool, bool, first(right))
+        )
+    report([str(tmp_path)], str(tmp_path / "out"))
+    rows = made.table(tmp_path / "out", "qa-stand-ins")
+    assert pick(rows, Setting="S-NL+Concat (baseline)")["Gap closed, %"] == ""
+    row = pick(rows, Setting="Synthesized (generated)")
+    assert row["Model"] == "qa.setting=synthesized" + GENERATED
+    assert float(row["EM minus baseline"]) == pytest.approx(100 * 4 / 24, abs=1e-3)
+    assert (float(row["EM minus SM-NL"]), float(row["Gap closed, %"])) == (-50, 25)
+    assert float(row["EM minus SM-NL p"]) == pytest.approx(2 / 64, abs=0.012)
+    assert pick(
+        made.table(tmp_path / "out", "jiang-table6"), Setting=row["Setting"], Questions="all"
+    )

@@ -40,18 +40,25 @@ class World:
                 yield from ((subject, relation, value) for value in values)
 
     @functools.cached_property
-    def store(self) -> "pyoxigraph.Store":
-        """The graph in a SPARQL engine."""
+    def region_of(self) -> dict[str, tuple[str, ...]]:
+        return {subject: region for region in self.regions for subject in region}
+
+    def quads(self) -> Iterator["pyoxigraph.Quad"]:
         import pyoxigraph as ox
 
         def node(name: str) -> ox.NamedNode:
             return ox.NamedNode(NAMESPACE + name)
 
+        for s, r, o in self.triples():
+            yield ox.Quad(node(s), node(r), node(o) if isinstance(o, str) else ox.Literal(o))
+
+    @functools.cached_property
+    def store(self) -> "pyoxigraph.Store":
+        """The graph in a SPARQL engine."""
+        import pyoxigraph as ox
+
         store = ox.Store()
-        store.extend(
-            ox.Quad(node(s), node(r), node(o) if isinstance(o, str) else ox.Literal(o))
-            for s, r, o in self.triples()
-        )
+        store.extend(self.quads())
         return store
 
     def run(self, sparql: str) -> list[str]:

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ml_collections import ConfigDict
 
@@ -65,8 +65,7 @@ def load_records(config: ConfigDict, split: str) -> list[Record]:
             f"world.{key} asks for {settings[key]}. Raise world.entities, or lower world.{key}"
         )
 
-    region_of = {subject: region for region in world.regions for subject in region}
-    records = [_two_hops(world, plan, region_of[plan.subject], settings.seed) for plan in plans]
+    records = [_two_hops(world, plan, settings.seed) for plan in plans]
     if closed_book and split == "train":
         records += [_one_hop(world, s, r, rng) for s, known in world.facts.items() for r in known]
     return records
@@ -100,7 +99,7 @@ def _plans(world: World, subject: str) -> Iterator[_Plan]:
                     yield _Plan("comparative", *path, matching, f"{word} {year}", pattern)
 
 
-def _two_hops(world: World, plan: _Plan, region: Sequence[str], seed: int) -> Record:
+def _two_hops(world: World, plan: _Plan, seed: int) -> Record:
     name = ".".join([plan.seed, plan.second, *plan.condition.split()])
     rng = random.Random(f"{name} {seed}")
     first, second = RELATIONS[plan.first], RELATIONS[plan.second]
@@ -120,36 +119,60 @@ def _two_hops(world: World, plan: _Plan, region: Sequence[str], seed: int) -> Re
     if len(bridges) == 1:
         given = rest.replace(bridge, f"ns:{bridges[0]}")
 
-    gold = {plan.subject: plan.first} | dict.fromkeys(bridges, plan.second)
-    titles = [*gold, *rng.sample([s for s in region if s not in gold], DISTRACTORS)]
-    rng.shuffle(titles)
+    titles = _titles(world, plan.subject, bridges, rng)
     answers = _answers(plan.answers)
-    return Record(
+    record = Record(
         id=name,
         question=question,
         answers=answers,
-        paragraphs=tuple(world.passages[title] for title in titles),
-        supporting=tuple(
-            sorted((titles.index(s), list(world.facts[s]).index(r)) for s, r in gold.items())
-        ),
         hops=(
             Hop(
                 (rng.choice(first.questions).format(plan.subject),),
                 _answers(bridges),
                 _select(f"ns:{plan.subject} ns:{plan.first} ?x"),
-                (titles.index(plan.subject),),
             ),
-            Hop(
-                (before, 0, after),
-                answers,
-                _select(given, plan.order),
-                tuple(sorted(map(titles.index, bridges))),
-            ),
+            Hop((before, 0, after), answers, _select(given, plan.order)),
         ),
         sparql=_select(f"ns:{plan.subject} ns:{plan.first} {bridge} . {rest}", plan.order),
         type=plan.type,
         seed=plan.seed,
         generated=True,
+    )
+    return _with_passages(record, world, titles, plan.subject, plan.first, plan.second)
+
+
+def with_passages(record: Record, world: World, subject: str, first: str, second: str) -> Record:
+    """Gives any record that follows `first` from `subject`, and then `second`, its paragraphs."""
+    bridges = [answer.text for answer in record.hops[0].answers]
+    titles = _titles(world, subject, bridges, random.Random(record.sparql))
+    return _with_passages(record, world, titles, subject, first, second)
+
+
+def _titles(world: World, subject: str, bridges: Sequence[str], rng: random.Random) -> list[str]:
+    """The gold passages, among distractors from their region."""
+    gold = [subject, *bridges]
+    others = [s for s in world.region_of[subject] if s not in gold]
+    titles = [*gold, *rng.sample(others, DISTRACTORS)]
+    rng.shuffle(titles)
+    return titles
+
+
+def _with_passages(
+    record: Record, world: World, titles: list[str], subject: str, first: str, second: str
+) -> Record:
+    opening, closing = record.hops
+    bridges = [answer.text for answer in opening.answers]
+    gold = {subject: first} | dict.fromkeys(bridges, second)
+    return replace(
+        record,
+        paragraphs=tuple(world.passages[title] for title in titles),
+        supporting=tuple(
+            sorted((titles.index(s), list(world.facts[s]).index(r)) for s, r in gold.items())
+        ),
+        hops=(
+            replace(opening, evidence=(titles.index(subject),)),
+            replace(closing, evidence=tuple(sorted(map(titles.index, bridges)))),
+        ),
     )
 
 

@@ -4,8 +4,10 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from mhr.evaluation.report.inputs import SEEDS, Evaluation, group
+from mhr.configs.base import STAND_IN_SETTINGS
+from mhr.evaluation.report.inputs import SEEDS, STAND_IN_KEYS, Evaluation, group
 from mhr.evaluation.report.papers import ORDER_LOSSES, SETTINGS
 from mhr.evaluation.report.table import Cell, Number, Table, numbers
 from mhr.metrics import compare
@@ -56,6 +58,22 @@ def comparisons(slug: str, evaluations: Sequence[Evaluation]) -> Iterator[Table]
         "The model minus its baseline on the same questions, with a 95% interval and a two-sided p "
         "that is not corrected for the number of comparisons. Neither covers the training seed.",
         [_difference(*pair) for same in alike for pair in _pairs(same)],
+    )
+    rivals = [
+        runs
+        for same in alike
+        for runs in group(same, lambda e: e.apart_from("qa.setting", *STAND_IN_KEYS))
+        if runs[0].kind == "qa"
+        and any(e.settings.get("qa.setting") in STAND_IN_SETTINGS for e in runs)
+    ]
+    yield Table(
+        f"{slug}-stand-ins",
+        "Generated multi-hop questions against the paper's settings",
+        "Runs that differ only in qa.setting. The baseline is the paper's zero-shot setting with "
+        "the best exact match on these questions. Differences are paired, with a 95% interval and "
+        "an uncorrected p. The share of the gap from the baseline to SM-NL is given where that "
+        "gap's interval is above 0.",
+        [row for runs in rivals for row in _stand_ins(runs)],
     )
     repeats = [runs for same in alike for runs in group(same, lambda e: e.apart_from(*SEEDS))]
     yield Table(
@@ -109,9 +127,35 @@ def _difference(evaluation: Evaluation, baseline: Evaluation) -> dict[str, Cell]
     row: dict[str, Cell] = {"Model": evaluation.name(), "Baseline": baseline.name()}
     for title, key in HEADLINE[evaluation.kind].items():
         if test := found.get(key):
-            low, high = test["interval"] or (None, None)
-            row[title] = Number(test["difference"], low, high, test["p"])
+            row[title] = _tested(test)
     return row
+
+
+def _tested(test: dict[str, Any]) -> Number:
+    low, high = test["interval"] or (None, None)
+    return Number(test["difference"], low, high, test["p"])
+
+
+def _stand_ins(runs: Sequence[Evaluation]) -> Iterator[dict[str, Cell]]:
+    setting = {e: e.settings["qa.setting"] for e in runs}
+    zero_shot = [e for e in runs if setting[e] not in ("sm_nl", *STAND_IN_SETTINGS)]
+    baseline = max(zero_shot, key=lambda e: e.scores["em"], default=None)
+    supervised = next((e for e in runs if setting[e] == "sm_nl"), None)
+
+    def minus(e: Evaluation, name: str, other: Evaluation | None) -> dict[str, Number]:
+        found = compare.paired("qa", e.rows(), other.rows()) if other and other is not e else {}
+        return {f"{k.upper()} minus {name}": _tested(found[k]) for k in ("em", "f1") if found}
+
+    ahead = {e: minus(e, "baseline", baseline) for e in runs}
+    gap = ahead[supervised].get("EM minus baseline") if supervised else None
+    for e in sorted(runs, key=_rung):
+        row: dict[str, Cell] = {"Setting": SETTINGS[setting[e]] + " (baseline)" * (e is baseline)}
+        row |= {"Model": e.name(), "Updates": e.settings["train.steps"] or None}
+        row |= numbers(e.scores, {"EM": "em", "F1": "f1"})
+        row |= ahead[e] | minus(e, "SM-NL", supervised)
+        if setting[e] in STAND_IN_SETTINGS and gap and (gap.low or 0) > 0:
+            row["Gap closed, %"] = Number(100 * ahead[e]["EM minus baseline"].value / gap.value)
+        yield row
 
 
 def _one_a_seed(evaluations: Sequence[Evaluation]) -> list[Evaluation]:

@@ -20,6 +20,9 @@ SEEDS = ("seed", "trained.seed")
 _GENERATED = " (generated data)"
 _LOSS = ("nene.order_loss", "nene.order_share", "nene.alpha", "nene.beta", "nene.margin")
 _TRAINING = ("train.", "data.train", "data.valid", "model.dropout", "qa.setting", *_LOSS)
+STAND_IN_KEYS = {"qa.verbalizer": "sparql_nl", "qa.synthesized": "synthesized"}
+STAND_IN_KEYS |= {"qa.graph": "sparql_swap", "qa.swaps": "sparql_swap"}
+"""Keys that only one `qa.setting` reads. They are dropped from the settings of any other."""
 _NO_BEARING = ("checkpoint.", "mesh.", "train.log_every", "train.eval_first", "decode.batch_size")
 _OF_BOTH = ("data.context", "nene.distractors", "seed")  # An evaluation may set these anew.
 
@@ -85,6 +88,7 @@ def load(workdirs: Sequence[str]) -> tuple[list[Training], list[Evaluation]]:
     for run in {str(run): run for path in workdirs for run in _find(path)}.values():
         config = flatten(run.read().config) if run.exists() else {}
         config = {key: value for key, value in config.items() if not key.startswith(_NO_BEARING)}
+        config = _without_unread(config)
         log = _read_log(run)
         if config and log:
             trainings.append(Training(run, config, log))
@@ -123,6 +127,11 @@ def _find(path: str) -> Iterator[RunFolder]:
         yield from (RunFolder(child) for child in sorted(sweep.iterdir()) if child.is_dir())
 
 
+def _without_unread(config: dict[str, Any]) -> dict[str, Any]:
+    setting = config.get("qa.setting")
+    return {k: v for k, v in config.items() if STAND_IN_KEYS.get(k, setting) == setting}
+
+
 def _results(run: RunFolder) -> list[epath.Path]:
     folders = sorted(run.evaluations.iterdir()) if run.evaluations.is_dir() else []
     return [f / "metrics.json" for f in folders if f.is_dir() and (f / "metrics.json").exists()]
@@ -142,9 +151,10 @@ def _evaluation(
     scores = next((row for _, row in files.read_rows(path)), {})
     if not {"settings", "step"} <= scores.keys():
         raise UserError(f"{path} is not from `mhr eval`: it lacks `settings` or `step`")
-    settings = scores["settings"]
+    settings = {k: v for k, v in scores["settings"].items() if k not in STAND_IN_KEYS}
     if scores["step"]:
-        settings |= {key: value for key, value in config.items() if key.startswith(_TRAINING)}
+        own = (*_TRAINING, *STAND_IN_KEYS)
+        settings |= {key: value for key, value in config.items() if key.startswith(own)}
         settings |= {f"trained.{key}": config[key] for key in _OF_BOTH if key in config}
     else:
         settings = {key: value for key, value in settings.items() if not key.startswith(_TRAINING)}

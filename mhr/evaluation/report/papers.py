@@ -13,7 +13,9 @@ Entry = tuple[str, Evaluation, str | None, Mapping[str, Any]]
 """A row's place in the table, its evaluation, which questions it is over, and their scores."""
 
 SETTINGS = {"default": "Default", "s_nl": "S-NL", "concat": "S-NL+Concat"}
-SETTINGS |= {"sm_sparql": "SM-SPARQL", "combo": "Combo", "sm_nl": "SM-NL"}
+SETTINGS |= {"sm_sparql": "SM-SPARQL", "combo": "Combo"}
+SETTINGS |= {"sparql_nl": "S-NL+Verbalized (generated)", "sparql_swap": "Combo+Swapped (generated)"}
+SETTINGS |= {"synthesized": "Synthesized (generated)", "sm_nl": "SM-NL"}
 ORDER_LOSSES = {"none": "Anchor", "positive": "with positive"}
 ORDER_LOSSES |= {"easy": "and easy negative", "hard": "and hard negative"}
 
@@ -62,9 +64,11 @@ def jiang(evaluations: Sequence[Evaluation]) -> Iterator[Table]:
     )
     yield _table(
         "jiang-table6",
-        "Jiang et al., Table 6: the six settings",
+        "Jiang et al., Table 6: the settings",
         "Exact match. Covered questions have all their pseudo-gold passages, and unseen ones a set "
-        "of answers that is not in training. RAG's figures seem to be of covered questions.",
+        "of answers that is not in training. RAG's figures seem to be of covered questions. "
+        "The settings marked as generated are not the paper's: programs wrote their multi-hop "
+        "training questions.",
         ("Setting", _HOPS | {"Coverage": "coverage"}),
         [
             (SETTINGS[e.settings.get("qa.setting", "default")], e, subset, scores)
