@@ -70,8 +70,9 @@ class Candidates:
         source, mention, target = self.links[link].tolist()
         rng = random.Random(f"answers {self._seed} {source} {target}")
         pair = self._documents[source], self._documents[target]
-        found = answers(pair[0], mention, pair[1]).items()
-        return sorted(found, key=lambda item: rng.random() * _cost(*item, pair))[:MAX_ANSWERS]
+        found = answers(pair[0], mention, pair[1])
+        ranked = sorted(found, key=lambda span: rng.random() * _cost(span, found[span], pair))
+        return [(span, found[span]) for span in ranked[:MAX_ANSWERS]]
 
 
 def answers(source: Paragraph, mention: int, target: Paragraph) -> dict[str, SentenceId]:
