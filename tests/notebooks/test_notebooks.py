@@ -1,5 +1,6 @@
 """Runs each notebook in a real kernel, with its settings replaced as papermill would."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -22,6 +23,8 @@ def read(name):
 def execute(small, tmp_path, tmp_path_factory, monkeypatch):
     """Runs a notebook in `tmp_path`. Returns the text that it showed, and how many figures."""
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable))  # Without Java, METEOR is skipped.
     monkeypatch.delenv("MPLBACKEND", raising=False)
 
     def run(name):
