@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
@@ -33,7 +34,8 @@ class Embeddings(NamedTuple):
 
     def distances(self) -> dict[str, np.ndarray]:
         """Each other view's cosine distance from its record's anchor."""
-        found = np.asarray(losses.cosine_distance(self.vectors[:, :1], self.vectors[:, 1:]))
+        vectors = jnp.asarray(self.vectors)
+        found = np.asarray(losses.cosine_distance(vectors[:, :1], vectors[:, 1:]))
         return dict(zip(VIEWS[1:], found.T, strict=True))
 
 
