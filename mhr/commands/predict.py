@@ -10,7 +10,7 @@ from etils import epath
 from mhr import runtime
 from mhr.commands.outputs import check_output
 from mhr.config import flatten, load_config, override
-from mhr.data import files
+from mhr.data import fields, files
 from mhr.data.contexts import apply_context
 from mhr.data.records import Record
 from mhr.data.sources import load_records
@@ -86,13 +86,20 @@ def predict(
     return {"count": len(rows), "output": os.fspath(output)}
 
 
-def _read_texts(path: epath.PathLike) -> tuple[list[Any], list[Prompt]]:
+def _verbatim(value: Any) -> str:
+    """Checked like any field, but text keeps its spaces, which BART's tokens include."""
+    checked = fields.name(value)
+    return value if isinstance(value, str) else checked
+
+
+def _read_texts(path: epath.PathLike) -> tuple[list[str], list[Prompt]]:
     ids, prompts = [], []
-    for index, (position, row) in enumerate(files.read_rows(path), 1):
-        if not isinstance(row.get("input"), str):
-            raise UserError(f"{path}, {position}: the field 'input' should be text")
-        ids.append(row.get("id", str(index)))
-        prompts.append(Prompt((Segment("", (row["input"],)),)))
+    for index, (position, values) in enumerate(files.read_rows(path), 1):
+        row = fields.Row(f"{path}, {position}", values, {})
+        if "input" not in row:
+            raise row.error("input", f"missing. The fields are {list(values)!s:.200}")
+        ids.append(row.get(row.pick("id", "_id"), fields.name) or str(index))
+        prompts.append(Prompt((Segment("", (row.get("input", _verbatim),)),)))
     if not prompts:
         raise UserError(f"{path} is empty")
     return ids, prompts

@@ -4,6 +4,7 @@ CWQ grew each question from a seed question of WebQuestionsSP (WebQSP), and keep
 wording as `machine_question`. What that adds to the seed is the other hop.
 """
 
+import csv
 import functools
 import io
 import re
@@ -289,12 +290,16 @@ def _read_names(path: str, wanted: set[str]) -> dict[str, str]:
     try:
         with epath.Path(path).expanduser().open("rb") as raw:
             for line in io.TextIOWrapper(raw, encoding="utf-8-sig"):
-                key, _, name = line.partition("\t")
-                key = key.strip().removeprefix("/").replace("/", ".")  # Also written /m/0d05w3.
-                any_id = any_id or sparql.is_id(key)
+                # A name may begin with a quote, but an id does only if every cell is quoted.
+                cells = (
+                    next(csv.reader([line], "excel-tab")) if line[0] == '"' else line.split("\t")
+                )
+                key, name, *_ = *cells, ""
+                key = key.strip().lower().removeprefix("/").replace("/", ".")  # Or /m/0d05w3.
+                any_id = any_id or (sparql.is_id(key) and bool(name.strip()))
                 if key in wanted and name.strip():
-                    names.setdefault(key, _mend(name.partition("\t")[0]))
-    except (OSError, UnicodeDecodeError) as error:
+                    names.setdefault(key, _mend(name))
+    except (OSError, UnicodeDecodeError, csv.Error) as error:
         raise UserError(f"Cannot read cwq.names as UTF-8 text: {path}: {error}") from error
     if not any_id:
         raise UserError(f"cwq.names: no line of {path} is a Freebase id, a tab and a name.")

@@ -123,9 +123,14 @@ def test_a_names_file_adds_names(read, tmp_path):
     names.write_bytes("\ufeff/m/0song\tÑ Song\r\n\r\nm.0mali\tOther\r\n".encode())
     [record], _ = read(CONJUNCTION, names=str(names))
     assert record.hops[1].sparql.endswith("(Benin, Mali)) ?x a.b.song Ñ Song . }")
-    names.write_text("m.0song,Song\n")
-    with pytest.raises(UserError, match="a tab"):
-        read(CONJUNCTION, names=str(names))
+    for line in ('M.0SONG\t"Heroes"', '"m.0song"\t"""Heroes"""'):
+        names.write_text(line)
+        [record], _ = read(CONJUNCTION, names=str(names))
+        assert record.hops[1].sparql.endswith('?x a.b.song "Heroes" . }')
+    for line in ("m.0song,Song\n", "m.0song\n"):
+        names.write_text(line)
+        with pytest.raises(UserError, match="a tab"):
+            read(CONJUNCTION, names=str(names))
     with pytest.raises(UserError, match=r"cwq\.names"):
         read(CONJUNCTION, names=str(tmp_path / "missing.tsv"))
 
