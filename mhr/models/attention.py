@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mhr.models.backend import MASKED, matmul, on_cpu
+from mhr.models.backend import MASKED, matmul, on_cpu, on_recent_nvidia
 from mhr.models.cpu_attention import attend_by_head
 from mhr.models.dropout import Dropout
 
@@ -17,8 +17,14 @@ def attend(
 ) -> Array:
     """Shapes: q [batch, heads, Q, d]; k, v [batch, heads, K, d]; mask [batch, Q or 1, K];
     bias [heads, Q or 1, K]. The softmax is in float32, since T5's logits are not scaled."""
-    if on_cpu() and dtype == "bfloat16" and q.shape[2] > FEW_QUERIES:
-        return attend_by_head(q, k, v, mask, bias, dropout)
+    if dtype == "bfloat16" and q.shape[2] > FEW_QUERIES:
+        if on_cpu():
+            return attend_by_head(q, k, v, mask, bias, dropout)
+        if on_recent_nvidia():
+            from mhr.models import gpu_attention
+
+            if gpu_attention.takes(q, k, mask, bias):
+                return gpu_attention.attend_fused(q, k, v, mask, bias, dropout)
     logits = matmul(q, k, dtype, transposed=True, logits=True)
     if bias is not None:
         logits += bias

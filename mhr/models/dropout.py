@@ -29,12 +29,16 @@ class Dropout:
         return replace(self, key=_mix(self.key + np.uint32(0x9E3779B9) * jnp.uint32(index + 1)))
 
     def keep(self, shape: tuple[int, ...]) -> Array:
-        assert self.key is not None
-        counter, stride = self.key, 1
+        places, stride = jnp.uint32(0), 1
         for axis in reversed(range(len(shape))):
-            counter += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
+            places += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
             stride = stride * shape[axis] % 2**32
-        return _mix(counter, self.key) >= np.uint32(self.rate * 2**32)
+        return self.keep_at(places)
+
+    def keep_at(self, places: Array) -> Array:
+        """Whether each of these places in the flattened array is kept."""
+        assert self.key is not None
+        return _mix(self.key + places, self.key) >= np.uint32(self.rate * 2**32)
 
     def __call__(self, x: Array) -> Array:
         if not self.rate:

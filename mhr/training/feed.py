@@ -55,7 +55,7 @@ class Feed:
         sample = [order[step] for step in range(max(WINDOW_EXAMPLES // len(order[0]), 2))]
         longest = max(len(w) for update in sample for example in update for w in example.windows)
         budget = task.config.train.micro_tokens or memory.token_budget(arch, mesh, longest)
-        self.shape = choose_shape(sample, arch, self._shards, budget, 16 if on_cpu() else 32)
+        self.shape = choose_shape(sample, arch, self._shards, budget, 16 if on_cpu() else 64)
 
     def updates(self, start: int, end: int) -> Generator[Update, None, None]:
         def make(step: int) -> Update:
