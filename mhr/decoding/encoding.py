@@ -18,17 +18,17 @@ from mhr.models.sharding import batch_shards, to_devices, to_host
 Tokens = tuple[int, ...]
 
 WORTH_A_SHAPE = 20_000
-"""Another compilation must save about so many tokens of padding."""
+"""Another compilation must save about so many tokens of padding; on an accelerator, 100 times."""
 
 
 def choose_sizes(lengths: Iterable[int]) -> dict[int, int]:
     """The padded size for each length. A size with few members joins the next one up."""
     lengths = sorted(lengths, reverse=True)
     sizes: dict[int, int] = {}
-    size = 0
+    size, worth = 0, WORTH_A_SHAPE * (1 if on_cpu() else 100)
     for rank, length in enumerate(lengths):
         own = standard_size(length)
-        if not size or (size - own) * (len(lengths) - rank) > WORTH_A_SHAPE:
+        if not size or (size - own) * (len(lengths) - rank) > worth:
             size = own
         sizes.setdefault(length, size)
     return sizes
@@ -51,7 +51,7 @@ class Encoder:
         self._sizes = choose_sizes(lengths)
         # A CPU is fastest while a call's activations stay in its cache.
         most = (1024 if on_cpu() else 16384) * batch_shards(mesh)
-        self.tokens_per_call = min(most, standard_size(sum(lengths)))
+        self.tokens_per_call = min(most, standard_size(sum(lengths))) if on_cpu() else most
 
     def __call__(self, segments: Iterable[Tokens]) -> dict[Tokens, np.ndarray]:
         states: dict[Tokens, np.ndarray] = {}

@@ -173,7 +173,8 @@ class Generator:
         per_token = 2 * arch.decoder_layers * arch.heads * arch.head_width
         fitting = budget // (length * per_token * jax.numpy.dtype(arch.dtype).itemsize)
         count = self._slots or shards * standard_size(max(min(rows // beams, fitting), 1), 1)
-        return round_up(min(count, standard_size(requests, 1)), shards)
+        # An accelerator's empty slots cost less than compiling for another number of them.
+        return round_up(min(count, standard_size(requests, 1 if on_cpu() else 256)), shards)
 
     def _orders(
         self,
