@@ -1,5 +1,6 @@
 """From a task's text to the model's tokens."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ class TokenTarget:
     unscored: slice
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TokenExample:
     windows: list[np.ndarray]
     roles: list[np.ndarray]
@@ -34,11 +35,11 @@ class TokenExample:
     split_inputs: int  # Segments that took several windows.
     cut_targets: int  # Targets that were longer than the limit.
 
-    @property
+    @functools.cached_property
     def source_length(self) -> int:
         return sum(map(len, self.windows))
 
-    @property
+    @functools.cached_property
     def target_length(self) -> int:
         return sum(len(target.tokens) for target in self.targets)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mhr.models.packing import Rows, fit
+from mhr.models.packing import Rows, fit, round_up
 from mhr.tasks.losses import Batch
 from mhr.tasks.tokenizing import TokenExample
 
@@ -41,6 +41,12 @@ class Shape(NamedTuple):
             shape = shape._replace(rows=2 * shape.rows)
         return shape
 
+    def for_leftovers(self, shards: int) -> "Shape":
+        """About a third of the size, so that a few examples too many do not cost a whole one."""
+        if self.groups > shards:
+            return self._replace(groups=round_up(self.groups / 3, shards))
+        return self._replace(rows=round_up(self.rows / 3, 1))
+
 
 def window_lengths(group: Group) -> list[int]:
     return [len(window) for example in group for window in example.windows]
@@ -52,47 +58,54 @@ def arrange(
     """Each micro-batch's shape and groups."""
     outliers: dict[Shape, Group] = {}
     usual = []
-    for example in examples:
+    for example in sorted(examples, key=lambda example: -_load([example], shape)):
         if shape.holds([example]):
             usual.append(example)
         else:
             outliers.setdefault(shape.grown_for(example, shards), []).append(example)
-    for grown, own in outliers.items():  # Their micro-batches have room for others too.
-        groups = _distribute(own, grown)
-        usual = [example for example in usual if not _place(example, groups, grown)]
-        yield from _micro_batches(groups, grown)
-    yield from _micro_batches(_distribute(usual, shape), shape)
-
-
-def _micro_batches(groups: list[Group], shape: Shape) -> Iterator[tuple[Shape, list[Group]]]:
-    for start in range(0, len(groups), shape.groups):
-        yield shape, groups[start : start + shape.groups]
+    for grown, own in outliers.items():
+        while own:
+            groups = _Groups(grown, 1)
+            own, usual = groups.take(own), groups.take(usual)  # They have room for others too.
+            yield from groups.micro_batches()
+    small = shape.for_leftovers(shards)
+    while usual:
+        few = _load(usual, small) <= small.groups and small.holds(usual[:1])
+        groups = _Groups(small if few else shape, int(_load(usual, shape) / shape.groups))
+        usual = groups.take(usual)
+        yield from groups.micro_batches()
 
 
 def _load(group: Group, shape: Shape) -> float:
+    """How many of the shape's groups these examples would fill."""
     source = sum(example.source_length for example in group) / (shape.rows * shape.length)
-    return max(source, sum(example.target_length for example in group) / shape.target)
+    target = sum(example.target_length for example in group) / shape.target
+    return max(source, target, (len(group) > 1) * len(group) / shape.examples)
 
 
-def _place(example: TokenExample, groups: list[Group], shape: Shape) -> bool:
-    """Adds the example to the emptiest group that can take it."""
-    for group in sorted(groups, key=lambda group: _load(group, shape)):
-        if shape.holds([*group, example]):
-            group.append(example)
-            return True
-    return False
+class _Groups:
+    """The groups of so many micro-batches, or of one, as they fill."""
 
+    def __init__(self, shape: Shape, count: int) -> None:
+        self._shape = shape
+        self._groups: list[Group] = [[] for _ in range(max(count, 1) * shape.groups)]
+        self._loads = [0.0] * len(self._groups)
 
-def _distribute(examples: Group, shape: Shape) -> list[Group]:
-    """Largest first, over as few micro-batches as will do."""
-    needed = int(
-        np.ceil(max(_load(examples, shape), len(examples) / shape.examples) / shape.groups)
-    )
-    groups: list[Group] = [[] for _ in range(needed * shape.groups)]
-    for example in sorted(examples, key=lambda example: -_load([example], shape)):
-        if not _place(example, groups, shape):
-            groups += [[example], *([] for _ in range(shape.groups - 1))]
-    return groups
+    def take(self, examples: Group) -> Group:
+        """Adds each example to the emptiest group that can hold it, and returns the rest."""
+        return [example for example in examples if not self._place(example)]
+
+    def _place(self, example: TokenExample) -> bool:
+        for index in sorted(range(len(self._groups)), key=self._loads.__getitem__):
+            if self._shape.holds([*self._groups[index], example]):
+                self._groups[index].append(example)
+                self._loads[index] = _load(self._groups[index], self._shape)
+                return True
+        return False
+
+    def micro_batches(self) -> Iterator[tuple[Shape, list[Group]]]:
+        for start in range(0, len(self._groups), self._shape.groups):
+            yield self._shape, self._groups[start : start + self._shape.groups]
 
 
 def build(groups: list[Group], shape: Shape, terms: Sequence[str], start_id: int) -> Batch:

@@ -20,6 +20,7 @@ from mhr.training.order import WINDOW_EXAMPLES, Order
 from mhr.training.shapes import choose_shape
 
 AHEAD = 48
+SAMPLE_EXAMPLES = 2048  # A shape that is chosen on a few updates overflows on the next.
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Feed:
 
     def __init__(self, order: Order, task: Task, arch: Architecture, mesh: Mesh) -> None:
         self._order, self._task, self._arch, self._shards = order, task, arch, batch_shards(mesh)
-        sample = [order[step] for step in range(max(WINDOW_EXAMPLES // len(order[0]), 2))]
+        size = len(order[0])
+        count = max(WINDOW_EXAMPLES // size, min(SAMPLE_EXAMPLES // size, 16), 2)
+        sample = [order[step] for step in range(count)]
         longest = max(len(w) for update in sample for example in update for w in example.windows)
         budget = task.config.train.micro_tokens or memory.token_budget(arch, mesh, longest)
         self.shape = choose_shape(sample, arch, self._shards, budget, 16 if on_cpu() else 64)

@@ -1,5 +1,6 @@
 """Chooses the micro-batch shape by packing a few real updates into each candidate."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -24,6 +25,7 @@ def choose_shape(
     Lengths are multiples of `multiple`.
     """
 
+    @functools.cache
     def total(shape: Shape) -> float:
         used = [own for update in updates for own, _ in arrange(update, shape, shards)]
         compilations = len(set(used)) * _cost(shape, arch, shards)
@@ -31,7 +33,31 @@ def choose_shape(
 
     candidates = sorted(set(_candidates(updates, shards, budget, multiple)))
     promising = sorted(candidates, key=lambda pair: pair[1] * _cost(pair[0], arch, shards))
-    return min(dict.fromkeys(shape for shape, _ in promising[:32]), key=total)
+    best = min(dict.fromkeys(shape for shape, _ in promising[:24]), key=total)
+    room = max(budget, _tokens(best, shards))
+    while True:  # Then downhill, a step at a time.
+        near = [s for s in _neighbours(best, shards, multiple) if _tokens(s, shards) <= room]
+        if total(better := min(near, key=total, default=best)) > 0.998 * total(best):
+            return best
+        best = better
+
+
+def _tokens(shape: Shape, shards: int) -> int:
+    return shape.groups // shards * (shape.rows * shape.length + shape.target)
+
+
+def _neighbours(shape: Shape, shards: int, multiple: int) -> Iterator[Shape]:
+    for sign in (-1, 1):
+        rows = shape.rows + sign
+        same_area = round_up(shape.rows * shape.length / max(rows, 1), multiple)
+        near = [
+            shape._replace(groups=shape.groups + sign * shards),
+            shape._replace(rows=rows),
+            shape._replace(rows=rows, length=same_area),
+            shape._replace(length=shape.length + sign * round_up(shape.length / 32, multiple)),
+            shape._replace(target=shape.target + sign * multiple),
+        ]
+        yield from (own for own in near if min(own) > 0)
 
 
 def _cost(shape: Shape, arch: Architecture, shards: int) -> float:
