@@ -10,10 +10,11 @@ def get_config(variant: str = "") -> ConfigDict:
     config.task = "nene"
     config.train.learning_rate = 1e-3
     config.decode.update(max_new_tokens=64, no_repeat=4)  # A small model can fall into a loop.
-    config.nene.order_share = 0.25  # The joint encoder's views cost a third of the tokens.
     if base.choose(variant, "paper") == "paper":
         config.seed = 10
         config.model.name = "lmqg/t5-base-squad-qg"
         config.train.update(epochs=15.0, warmup=3 / 15, schedule="cosine_restarts")
-        config.nene.update(encoder="joint", shuffle="sentences", constrained=False, order_share=1.0)
+        config.nene.update(shuffle="sentences", constrained=False)
+    else:
+        config.nene.update(encoder="set", cues=True)
     return config

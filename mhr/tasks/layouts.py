@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from mhr.data.records import Answer, Record, SentenceId
 from mhr.data.text import holds_answer
 from mhr.metrics.answers import join_answers
+from mhr.tasks.cues import CUES, find_cues
 from mhr.tasks.examples import Prompt, Segment, View
 
 RANK = "select relevant document indexes:"
@@ -36,6 +37,7 @@ class Layout(abc.ABC):
         self.sentences = list(filter(None, self.sentences))
         if rng:
             rng.shuffle(self.sentences)
+        self._cues = find_cues(record) if config.nene.cues else {}
 
     @abc.abstractmethod
     def generator(self, selected: Collection[SentenceId]) -> Prompt: ...
@@ -72,6 +74,11 @@ class Layout(abc.ABC):
     def _text(self, sentence: SentenceId) -> str:
         return self.record.paragraphs[sentence[0]].sentences[sentence[1]]
 
+    def _with_number(self, sentence: SentenceId, number: int) -> str:
+        """A sentence as the ranker reads it."""
+        cues = " ".join(self._cues.get(sentence, ()))
+        return f"[{number}] " + f"({cues}) " * bool(cues) + self._text(sentence)
+
     def _listed(self, sentences: Sequence[SentenceId], numbered: bool = False) -> tuple[str, ...]:
         """The sentences, with a title wherever the paragraph changes."""
         titled = self.config.nene.shuffle == "paragraphs"
@@ -80,7 +87,7 @@ class Layout(abc.ABC):
             title = self.record.paragraphs[sentence[0]].title
             if titled and title and sentence[0] != previous:
                 pieces.append(f"{title}:")
-            pieces.append(f"[{number}] " * numbered + self._text(sentence))
+            pieces.append(self._with_number(sentence, number) if numbered else self._text(sentence))
             previous = sentence[0]
         return tuple(pieces)
 
@@ -144,10 +151,13 @@ class Set(Layout):
             counts[key := _key(titles[sentence[0]])] += 1
             numbers[sentence] = counts[key]
         self.labels = {s: f"{titles[s[0]]} [{n}];".lstrip() for s, n in numbers.items()}
+        if config.nene.cues:  # The ranker first says what kind of sentence it wants, then which.
+            for sentence, label in self.labels.items():
+                self.labels[sentence] = f"{' '.join(self._cues.get(sentence, ['other']))}: {label}"
         self.paragraphs = [
             Segment(
                 f"answer: {self.answer}, title: {titles[own[0][0]]}, context:",
-                tuple(f"[{numbers[sentence]}] {self._text(sentence)}" for sentence in own),
+                tuple(self._with_number(sentence, numbers[sentence]) for sentence in own),
             )
             for own in self.sentences
         ]
@@ -161,9 +171,11 @@ class Set(Layout):
         return Prompt((self._chosen(selected), *rest))
 
     def selection_text(self, selected: Collection[SentenceId]) -> str:
-        # The answer's paragraph is the easier to find, so it comes first and leads to the other.
+        # What is easier to find comes first, and leads to the rest: by cue, then by paragraph.
         runs = itertools.groupby(self._canonical(selected), lambda sentence: sentence[0])
-        return " ".join(self.labels[s] for run in reversed([list(r) for _, r in runs]) for s in run)
+        ordered = [s for run in reversed([list(r) for _, r in runs]) for s in run]
+        ordered.sort(key=lambda s: [cue not in self._cues.get(s, ()) for cue in CUES])
+        return " ".join(self.labels[sentence] for sentence in ordered)
 
     def views(
         self, segments: list[Segment], anchor: list[SentenceId], negatives: list[list[SentenceId]]
