@@ -4,6 +4,7 @@ Each function does its work twice or more, and returns the rate of the last time
 """
 
 import json
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -14,9 +15,6 @@ def read(path):
 
 
 def mhr_train(job):
-    from mhr import allocator
-
-    allocator.keep_memory()
     from mhr.main import call
 
     call(["train", f"--workdir={job['workdir']}", *job["flags"]])
@@ -32,8 +30,8 @@ def trainer(job):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(job["model"])
-    rows = [tokenizer(row["input"], text_target=row["target"]) for row in read(job["examples"])]
-    rows.sort(key=lambda row: -len(row["input_ids"]))
+    rows = read(job["examples"])
+    rows.sort(key=lambda row: -len(tokenizer(row["input"]).input_ids))
     cuda, ends = torch.cuda.is_available(), []
 
     class Clock(transformers.TrainerCallback):
@@ -63,9 +61,18 @@ def trainer(job):
         save_steps=job["steps"] * job["epochs"],
         report_to="none",
         disable_tqdm=True,
+        remove_unused_columns=False,
     )
     collate = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=8 if cuda else None)
-    run = transformers.Seq2SeqTrainer(model, arguments, collate, rows, callbacks=[Clock])
+    kind = transformers.Seq2SeqTrainer
+    if rows[0]["more_targets"]:
+        from nene_in_pytorch import NeneTrainer as kind
+        from nene_in_pytorch import prepare
+
+        rows, collate = prepare(rows, tokenizer, collate)
+    else:
+        rows = [tokenizer(row["input"], text_target=row["target"]) for row in rows]
+    run = kind(model, arguments, collate, rows, callbacks=[Clock])
     run.train()
     losses = [entry["loss"] for entry in run.state.log_history if "loss" in entry]
     return {"rate": len(rows) / (ends[-1] - ends[-2]), "loss": losses[-1]}
@@ -81,9 +88,6 @@ def _twice(decode, prompts):
 
 
 def mhr_decode(job):
-    from mhr import allocator
-
-    allocator.keep_memory()
     from mhr.main import call
 
     output = Path(job["workdir"], "predictions.jsonl")
@@ -97,7 +101,37 @@ def mhr_decode(job):
     return _twice(decode, read(job["examples"]))
 
 
+def mhr_checkpoints(job):
+    from mhr.main import call
+
+    call(["train", f"--workdir={job['run']}", *job["flags"]])
+    for step, folder in enumerate(job["exports"], 1):
+        call(["export", f"--workdir={job['run']}", f"--step={step}", f"--output={folder}"])
+    return {}
+
+
+def mhr_sweep(job):
+    from mhr.main import call
+
+    shutil.rmtree(Path(job["run"], "eval"), ignore_errors=True)
+    keys = {"data.eval": job["records"], "decode.max_new_tokens": job["max_new_tokens"]}
+    flags = [f"--config.{key}={value}" for key, value in keys.items()]
+    cells = call(["sweep", f"--workdir={job['run']}", *flags])["cells"]
+    texts = [row["prediction"] for row in read(Path(cells[-1]["folder"], "predictions.jsonl"))]
+    return {"count": sum(cell["count"] for cell in cells), "texts": texts}
+
+
+def generate_each(job):
+    prompts = [row["input"] for row in read(job["examples"])]
+    texts = [_generator(job | {"model": folder})(prompts) for folder in job["exports"]]
+    return {"count": sum(map(len, texts)), "texts": texts[-1]}
+
+
 def generate(job):
+    return _twice(_generator(job), [row["input"] for row in read(job["examples"])])
+
+
+def _generator(job):
     import torch
     import transformers
 
@@ -118,7 +152,7 @@ def generate(job):
             texts.update(zip(batch, tokenizer.batch_decode(tokens, True), strict=True))
         return [texts[index] for index in range(len(prompts))]
 
-    return _twice(decode, [row["input"] for row in read(job["examples"])])
+    return decode
 
 
 def convert(job):
@@ -156,5 +190,9 @@ def ctranslate(job):
 
 if __name__ == "__main__":
     side, job_file = sys.argv[1], Path(sys.argv[2])
+    if side.startswith("mhr"):  # As the `mhr` command does.
+        from mhr import allocator
+
+        allocator.keep_memory()
     result = globals()[side](json.loads(job_file.read_text()))
     job_file.with_suffix(".result").write_text(json.dumps(result))

@@ -8,6 +8,7 @@ import argparse
 import importlib.util
 import json
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -20,7 +21,7 @@ from typing import NamedTuple
 from mhr.commands.inputs import load_inputs
 from mhr.config import load_config
 from mhr.data.files import read_rows, write_jsonl
-from mhr.tasks.qa import QA
+from mhr.tasks.catalog import make_task
 
 
 class Row(NamedTuple):
@@ -29,6 +30,7 @@ class Row(NamedTuple):
     batch_size: int  # On a CPU. An accelerator's is 8 times as large.
     batches: int
     beams: int = 0  # 0 for training.
+    distractors: int = -1
 
 
 ROWS = {
@@ -36,10 +38,20 @@ ROWS = {
     "train_sentences": Row("sentences", 2, 16, 6),
     "train_paragraphs": Row("paragraphs", 2, 16, 3),
     "train_all": Row("all", 4, 2, 3),
+    "nene_all": Row("all", 10, 4, 2),
+    "nene_100": Row("all", 0, 4, 1, distractors=98),  # No peer can hold it: compare with the above.
     "greedy_short": Row("sentences", 2, 32, 8, beams=1),
     "beams_short": Row("sentences", 2, 32, 4, beams=4),
     "greedy_long": Row("all", 2, 4, 4, beams=1),
     "beams_long": Row("all", 2, 4, 4, beams=4),
+    "sweep": Row("sentences", 3, 32, 8, beams=1),
+}
+CHECKPOINTS = 5
+TRIFLE = {
+    "question": "Who?",
+    "answer": "I",
+    "context": [["A", ["I."]]],
+    "supporting_facts": [["A", 0]],
 }
 PEER_ENVIRONMENT = {  # The allocator settings that mhr makes for itself.
     "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
@@ -48,62 +60,109 @@ PEER_ENVIRONMENT = {  # The allocator settings that mhr makes for itself.
 
 
 def choose_records(flags, row, size):
-    """Whole batches from evenly spaced places in the dataset's order of length.
-
-    To write questions is the longer target, so a record with context gets its question as one.
-    """
+    """Whole batches from evenly spaced places in the dataset's order of length."""
+    distractors = 44 if flags.data == "world" and row.distractors < 0 else row.distractors
     keys = {"data.eval": flags.data, "data.context": row.context, "world.eval": 4000}
-    keys |= {"world.entities": 20_000, "nene.distractors": 44 if flags.data == "world" else -1}
+    keys |= {"world.entities": 20_000, "nene.distractors": distractors}
     records = load_inputs(load_config("qa", keys), ["eval"])[0].eval
     records.sort(key=lambda r: len(r.question) + sum(len(p.text) for p in r.paragraphs))
     batches = min(row.batches * flags.scale, len(records) // size)
     starts = [(2 * n + 1) * len(records) // (2 * batches) - size // 2 for n in range(batches)]
-    for record in (record for start in starts for record in records[start : start + size]):
-        question, answer = record.question, record.answers[0].text
-        if row.context != "none":
-            question, answer = f"Write a question whose answer is {answer}.", question
-        context = [{"title": p.title, "text": p.text} for p in record.paragraphs]
-        yield {"question": question, "answer": answer, "context": context}
+    return [record for start in starts for record in records[start : start + size]]
 
 
-def sides(flags, row, folder):
+def for_qa(record):
+    """A question is the longer target, so a record with context gets its question as one."""
+    question, answer = record.question, record.answers[0].text
+    if record.paragraphs:
+        question, answer = f"Write a question whose answer is {answer}.", question
+    context = [{"title": p.title, "text": p.text} for p in record.paragraphs]
+    return {"question": question, "answer": answer, "context": context}
+
+
+def for_nene(record):
+    return {
+        "question": record.question,
+        "answer": record.answers[0].text,
+        "context": [[p.title, p.sentences] for p in record.paragraphs],
+        "supporting_facts": [[record.paragraphs[p].title, s] for p, s in record.supporting],
+    }
+
+
+def as_flags(config, keys):
+    return [f"--config={config}", *(f"--config.{key}={value}" for key, value in keys.items())]
+
+
+def write_examples(config, keys, path):
+    """For the peers, the texts that mhr would make: the first input and target, then the rest."""
+    splits, configs = load_inputs(load_config(config, keys), ["train"])
+    task, rng = make_task(configs["train"]), random.Random(0)
+    examples = [task.example(item, rng) for item in task.items(splits.train)]
+    rows = [
+        {"input": e.segments[0].text, "target": e.targets[0].text}
+        | {"more_inputs": [segment.text for segment in e.segments[1:]]}
+        | {"more_targets": [target.text for target in e.targets[1:]]}
+        for e in examples
+    ]
+    write_jsonl(path, rows)
+    return str(path)
+
+
+def sides(flags, name, folder):
     """Each side's name, function and job."""
+    row, config = ROWS[name], "nene" if name.startswith("nene") else "qa"
     size = row.batch_size * (8 if flags.accelerator else 1)
-    write_jsonl(folder / "records.jsonl", records := list(choose_records(flags, row, size)))
-    write_jsonl(folder / "valid.jsonl", [{"question": "Who?", "answer": "Nobody"}])
-    keys = {"data.train": folder / "records.jsonl", "data.valid": folder / "valid.jsonl"}
-    keys |= {"data.eval": "", "model.name": flags.model, "train.batch_size": size}
+    records = list(map(for_qa if config == "qa" else for_nene, choose_records(flags, row, size)))
+    write_jsonl(folder / "records.jsonl", records)
+    write_jsonl(folder / "valid.jsonl", [TRIFLE])
     steps = len(records) // size
-    keys |= {"train.epochs": flags.epochs, "train.log_every": steps, "decode.max_new_tokens": 2}
-    keys |= {"train.eval_every": 10**9, "checkpoint.every": 0}
-    splits, configs = load_inputs(
-        load_config("qa", {k: str(v) for k, v in keys.items()}), ["train"]
-    )
-    examples = map(QA(configs["train"]).example, QA(configs["train"]).items(splits.train))
-    texts = [{"input": e.segments[0].text, "target": e.targets[0].text} for e in examples]
-    write_jsonl(folder / "examples.jsonl", texts)
-    job = {"model": flags.model, "examples": str(folder / "examples.jsonl"), "batch_size": size}
+    keys = {"data.train": str(folder / "records.jsonl"), "data.valid": str(folder / "valid.jsonl")}
+    keys |= {"data.eval": "", "data.context": "none" if row.context == "none" else "all"}
+    keys |= {"model.name": flags.model, "train.batch_size": size, "train.epochs": flags.epochs}
+    keys |= {"train.log_every": steps, "train.eval_every": 10**9, "checkpoint.every": 0}
+    keys |= {"decode.max_new_tokens": 2}
+    joint = keys | {"nene.encoder": "joint"}
+    job = {"model": flags.model, "batch_size": size, "steps": steps, "epochs": flags.epochs}
+    job["examples"] = write_examples(config, joint, folder / "examples.jsonl")
+    if row.beams:
+        job |= {"beams": row.beams, "max_new_tokens": 48, "dtype": "bfloat16"}
+        yield from sweep_sides(job, keys, folder) if name == "sweep" else decode_sides(job, folder)
+        return
 
-    if not row.beams:
-        job |= {"steps": steps, "epochs": flags.epochs, "accumulate": 1, "compile": False}
-        own = ["--config=qa", *(f"--config.{key}={value}" for key, value in keys.items())]
-        yield "mhr", "mhr_train", job | {"flags": own}
+    job |= {"accumulate": 1, "compile": False}
+    accumulating = job | {"accumulate": 4 if flags.accelerator else size}
+    yield "mhr", "mhr_train", job | {"flags": as_flags(config, keys)}
+    if name == "nene_all":
+        yield "mhr, joint", "mhr_train", job | {"flags": as_flags(config, joint)}
+        yield "NENE in PyTorch, accumulating", "trainer", accumulating
+    elif config == "qa":
         yield "Seq2SeqTrainer", "trainer", job
         if row.context == "all":
-            parts = 4 if flags.accelerator else size
-            yield "Seq2SeqTrainer, accumulating", "trainer", job | {"accumulate": parts}
+            yield "Seq2SeqTrainer, accumulating", "trainer", accumulating
         if flags.compile:
             yield "Seq2SeqTrainer, compiled", "trainer", job | {"compile": True}
-        return
-    job |= {"beams": row.beams, "max_new_tokens": 48, "dtype": "bfloat16"}
+
+
+def decode_sides(job, folder):
     yield "mhr", "mhr_decode", job
     yield "generate bf16", "generate", job
     if importlib.util.find_spec("ctranslate2"):
-        job["converted"] = str(folder.parent / "converted")
+        job = job | {"converted": str(folder.parent / "converted")}
         if not os.path.exists(job["converted"]):
             measure("convert", job, folder)
         for dtype in ("float32", "int8"):
             yield f"CTranslate2 {dtype}", "ctranslate", job | {"dtype": dtype, "parallel": True}
+
+
+def sweep_sides(job, keys, folder):
+    """The checkpoints are of the first steps of a run, and the peer gets them as exports."""
+    job = job | {"run": str(folder / "run")}
+    job["exports"] = [str(folder / f"export{step}") for step in range(1, CHECKPOINTS + 1)]
+    short = {"train.steps": CHECKPOINTS, "train.batch_size": 2, "train.learning_rate": 1e-5}
+    short |= {"checkpoint.every": 1, "checkpoint.keep": 0}
+    measure("mhr_checkpoints", job | {"flags": as_flags("qa", keys | short)}, folder)
+    yield "mhr", "mhr_sweep", job | {"records": keys["data.train"]}
+    yield "generate bf16, reloading", "generate_each", job
 
 
 def measure(function, job, folder):
@@ -119,6 +178,8 @@ def measure(function, job, folder):
         return {"error": (folder / "log").read_text()[-600:]}
     result = json.loads((folder / "job.result").read_text())
     seconds = time.perf_counter() - began - result.pop("repeat_seconds", 0)
+    if "count" in result:  # The whole process is what counts.
+        result["rate"] = result.pop("count") / seconds
     return result | {"seconds": seconds, "gb": usage.ru_maxrss / 1e6}
 
 
@@ -145,8 +206,9 @@ def table(results):
             seconds = ", ".join(f"{run['seconds']:.0f}" for run in runs)
             peak = max(run["gb"] for run in runs)
             lines.append(f"| {name} | {side} | {rate} | {seconds} | {peak:.1f} | {check} |")
-        if "mhr" in rates and len(rates) > 1:
-            ratios[name] = rates.pop("mhr") / max(rates.values())
+        peers = [rate for side, rate in rates.items() if not side.startswith("mhr")]
+        if "mhr" in rates and peers:
+            ratios[name] = rates["mhr"] / max(peers)
             lines.append(
                 f"| {name} | **ratio** | **{ratios[name]:.1f}**, target {ROWS[name].target} | | | |"
             )
@@ -189,7 +251,7 @@ def main():
             flags.model = untrained(flags, Path(scratch, "model"))
         for name in flags.rows:
             (folder := Path(scratch, name)).mkdir()
-            jobs = list(sides(flags, ROWS[name], folder))
+            jobs = list(sides(flags, name, folder))
             for repeat in range(flags.repeats):
                 for side, function, job in jobs:
                     key = {"row": name, "side": side, "repeat": repeat, "setup": setup}
@@ -210,7 +272,9 @@ def untrained(flags, folder):
     from mhr.models.untrained import SIZES, write_untrained
 
     records = choose_records(flags, Row("paragraphs", 0, 0, 10**6), 1)
-    texts = (json.dumps(record).replace('"', " ") + " question context" for record in records)
+    texts = (
+        json.dumps(for_qa(record)).replace('"', " ") + " question context" for record in records
+    )
     write_untrained(folder, SIZES[flags.model.removeprefix("untrained:")], texts)
     return str(folder)
 
