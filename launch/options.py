@@ -50,7 +50,7 @@ class Options:
     gpus: int = flag(1, ["slurm"], "GPUs per machine, each with a process; 0 for CPUs")
     time: str = flag("", ["slurm"], "time limit of each attempt, as sbatch takes it")
     partition: str = flag("", ["slurm"], "partition")
-    array: int = flag(0, ["slurm"], "split a sweep over so many one-process jobs")
+    array: int = flag(0, ["slurm"], "split a sweep or a synthesis over so many one-process jobs")
     detach: bool = flag(False, ["slurm"], "submit and return at once")
     processes: int = flag(2, ["local"], "processes; on a GPU machine each takes one GPU", least=1)
 

@@ -20,7 +20,7 @@ PRESETS = {
     ),
 }
 
-CONFIGURED_VERBS = ("train", "eval", "predict", "sweep", "plan")
+CONFIGURED_VERBS = ("train", "eval", "predict", "sweep", "plan", "synthesize")
 
 
 def with_layout(command: list[str], preset: Preset) -> list[str]:

@@ -54,7 +54,7 @@ class Predictor:
     @functools.cached_property
     def generate(self) -> Generate:
         """The weights are read at the first use."""
-        weights = self.saved.load(self._engine.abstract)
+        weights = self.saved.load(self._engine.for_decoding)
         return self._engine.generate(weights, self._task.max_new_tokens)
 
     def __call__(self, records: Sequence[Record]) -> list[Row]:

@@ -68,7 +68,7 @@ def _verbalized(config: ConfigDict, splits: Splits, run: RunFolder | None) -> Sp
         model = _open_verbalizer(config.qa.verbalizer, splits.held_out)
         own = override(model.manifest.config, {"mesh.fsdp": 1, "mesh.tensor": 1})
         engine = Engine(own, model.description)
-        generate = engine.generate(model.load(engine.abstract), Verbalizer.max_new_tokens)
+        generate = engine.generate(model.load(engine.for_decoding), Verbalizer.max_new_tokens)
         said |= zip(queries, verbalize(queries, generate), strict=True)
     return Splits(worded(splits.train), worded(splits.valid))
 

@@ -95,7 +95,9 @@ def load_synthesized(config: ConfigDict, held_out: Sequence[Record]) -> Splits:
     left_out = Counter[str]()
     for source, _ in mixture:
         loaded = sources.load_source(source, plain, "train") if source else Loaded()
-        if not loaded.records or not all(r.generated and not r.hops for r in loaded.records):
+        if source and not loaded.records:
+            raise UserError(f"qa.synthesized: {source} is empty; no question passed the filters")
+        if not source or not all(r.generated and not r.hops for r in loaded.records):
             raise UserError(
                 f"qa.synthesized: {source!r} is not an output of `mhr synthesize`, whose records "
                 "are all marked as generated. Real questions go in data.train"

@@ -8,7 +8,7 @@ import jax
 from ml_collections import ConfigDict
 
 from mhr import runtime
-from mhr.decoding.generate import Generator
+from mhr.decoding.generate import Generator, inference_dtype
 from mhr.decoding.search import Strategy
 from mhr.errors import UserError
 from mhr.models.layers import ACTIVATIONS
@@ -36,6 +36,11 @@ class Engine:
             raise UserError(f"mhr does not have this model's activation, {self.arch.activation}")
         check_mesh(self.mesh, self.arch.heads)
         self.abstract: dict[str, Any] = abstract_weights(weight_specs(self.arch), self.mesh)
+
+    @property
+    def for_decoding(self) -> dict[str, Any]:
+        """`abstract` in the types that decoding uses, so that no float32 copy is ever loaded."""
+        return {k: x.update(dtype=inference_dtype(self.arch, k)) for k, x in self.abstract.items()}
 
     def generate(self, weights: Weights, max_new_tokens: int, greedy: bool = False) -> Generate:
         """`max_new_tokens` is the task's own limit, which the config may override."""

@@ -50,7 +50,8 @@ def evaluate(
         return {}
 
     task, engine = make_task(config), Engine(config, model.description)
-    rows = task.evaluate(records, engine.generate(model.load(engine.abstract), task.max_new_tokens))
+    weights = model.load(engine.for_decoding)
+    rows = task.evaluate(records, engine.generate(weights, task.max_new_tokens))
     if isinstance(model, Checkpointed) and model.run.answers.exists():
         seen = set(json.loads(model.run.answers.read_bytes()))
         for row, key in zip(rows, answer_keys(records), strict=True):

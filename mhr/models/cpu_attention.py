@@ -14,6 +14,8 @@ from mhr.models.backend import MASKED, dot, outer
 from mhr.models.dropout import Dropout
 from mhr.models.sharding import is_sharded
 
+ROWS = 8
+
 
 def _logits(q: Array, k: Array, mask: Array, bias: Array | None) -> Array:
     logits = dot(q, k, transposed=True)
@@ -62,15 +64,30 @@ def _backward(saved: Any, g: Array) -> tuple[Any, ...]:
 def _sum_rows(x: Array) -> Array:
     """A few additions fuse into one pass, where a reduction over the first axis does not. But
     slices of a sharded axis become exchanges between hosts, in which Gloo can deadlock."""
-    return sum(x[1:], x[0]) if len(x) <= 16 and not is_sharded() else x.sum(0)
+    return sum(x[1:], x[0]) if len(x) <= 2 * ROWS and not is_sharded() else x.sum(0)
 
 
-@jax.custom_vjp
 def attend_by_head(
     q: Array, k: Array, v: Array, mask: Array, bias: Array | None, dropout: Dropout
 ) -> Array:
-    """`attention.attend` gives the shapes."""
+    """`attention.attend` gives the shapes. Many rows are taken a few at a time."""
+    if len(q) <= 2 * ROWS or is_sharded():
+        return _attend(q, k, v, mask, bias, dropout)
+
+    def part(inputs: Any) -> Array:
+        q, k, v, mask, index = inputs
+        return _attend(q, k, v, mask, bias, dropout.fork(index))
+
+    rows = max(count for count in range(1, ROWS + 1) if len(q) % count == 0)
+    parts = [x.reshape(-1, rows, *x.shape[1:]) for x in (q, k, v, mask)]
+    return jax.lax.map(part, (*parts, jnp.arange(len(q) // rows))).reshape(q.shape)
+
+
+@jax.custom_vjp
+def _attend(
+    q: Array, k: Array, v: Array, mask: Array, bias: Array | None, dropout: Dropout
+) -> Array:
     return _forward(q, k, v, mask, bias, dropout)[0]
 
 
-attend_by_head.defvjp(_forward, _backward)
+_attend.defvjp(_forward, _backward)

@@ -81,3 +81,19 @@ def test_fitted_sequences_never_overlap():
 def test_standard_sizes():
     assert sorted({standard_size(n) for n in range(200)}) == [32, 48, 64, 96, 128, 192, 256]
     assert all(standard_size(n, 1) >= n for n in range(200))
+
+
+@pytest.mark.parametrize("rows", [18, 19])
+def test_attention_by_head_takes_many_rows_in_parts(rows):
+    rng = np.random.default_rng(0)
+    q, k, v = (np.float32(rng.normal(size=(rows, 2, 24, 8))) for _ in range(3))
+    bias, mask = np.float32(rng.normal(size=(2, 24, 24))), rng.random((rows, 24, 24)) < 0.7
+
+    def gradients(function, *more):
+        def total(q, k, v, bias):
+            return jnp.square(function(q, k, v, mask, bias, Dropout(), *more)).sum()
+
+        return jax.jit(jax.grad(total, (0, 1, 2, 3)))(q, k, v, bias)
+
+    pairs = zip(gradients(attend_by_head), gradients(attend, "float32"), strict=True)
+    assert max(relative_error(*pair) for pair in pairs) < 0.02
