@@ -9,6 +9,7 @@ import importlib.util
 import json
 import os
 import random
+import re
 import shutil
 import statistics
 import subprocess
@@ -231,6 +232,7 @@ def main():
     parser.add_argument("--data", default="world", help="a dataset file with supporting facts")
     parser.add_argument("--model", default="google/flan-t5-small", help="or untrained:t5-large")
     parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=list(ROWS))
+    parser.add_argument("--sides", default="", help="only those whose names match this pattern")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=2, help="the last one is timed")
     parser.add_argument("--scale", type=int, default=1, help="so many times the batches")
@@ -251,7 +253,7 @@ def main():
             flags.model = untrained(flags, Path(scratch, "model"))
         for name in flags.rows:
             (folder := Path(scratch, name)).mkdir()
-            jobs = list(sides(flags, name, folder))
+            jobs = [job for job in sides(flags, name, folder) if re.search(flags.sides, job[0])]
             for repeat in range(flags.repeats):
                 for side, function, job in jobs:
                     key = {"row": name, "side": side, "repeat": repeat, "setup": setup}

@@ -92,6 +92,7 @@ def test_verbalized_questions_are_shown_and_outlive_their_verbalizer(mhr, source
 
 def test_mistakes_are_refused_before_a_run_starts(mhr, sources, trained, tmp_path):
     write_jsonl(real := tmp_path / "real.jsonl", [row(f"{n}?", "A", generated=False) for n in "12"])
+    (empty := tmp_path / "empty.jsonl").touch()
     for setting, keys, message in [
         ("sparql_nl", {"qa.verbalizer": ""}, "needs qa.verbalizer"),
         ("sparql_nl", {"qa.verbalizer": trained}, "not a run of task=verbalizer"),
@@ -101,6 +102,7 @@ def test_mistakes_are_refused_before_a_run_starts(mhr, sources, trained, tmp_pat
         ("sparql_swap", {"data.train": real}, "needs qa.graph"),
         ("synthesized", {"qa.synthesized": ""}, "needs qa.synthesized"),
         ("synthesized", {"qa.synthesized": real}, "not an output"),
+        ("synthesized", {"qa.synthesized": empty}, "no question passed"),
         ("synthesized", {"qa.synthesized": "world"}, "not an output"),
         ("synthesized", {"qa.synthesized": f"{real}*0"}, "qa.synthesized: "),
         ("s_nl", {"data.valid": real}, "no best step"),
