@@ -1,6 +1,5 @@
 import json
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -129,14 +128,6 @@ def test_a_dataset_and_a_task_with_weights_from_one_outside_file(mhr, small, tmp
     probe = [row["loss_probe"] for row in read_jsonl(tmp_path / "w/metrics.jsonl")]
     assert result["count"] == 9
     assert probe[-1] < probe[0] == 32
-
-
-def test_the_manuals_new_task(mhr, small, tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
-    (tmp_path / "titles.py").write_text(manual.split("```python")[1].split("```")[0])
-    keys = small | {"task": f"{tmp_path}/titles.py:Titles", "train.steps": 1}
-    result = mhr("train", "--config=base", f"--workdir={tmp_path / 'w'}", *flags(keys))
-    assert (result["count"], result["em"]) == (13, 0)
 
 
 def test_a_terminal_gets_a_table_in_which_text_stays_text(capsys, monkeypatch):

@@ -1,3 +1,4 @@
+import itertools
 import random
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from mhr.data.records import Answer, Paragraph, Record
 from mhr.models.dropout import NO_DROPOUT
 from mhr.models.seq2seq import bind
 from mhr.tasks import losses
+from mhr.tasks.cues import find_cues
 from mhr.tasks.layouts import LAYOUTS
 from mhr.tasks.nene import Nene, draw_negatives
 from tests.kit import Bench
@@ -35,7 +37,7 @@ def layout(encoder, record=RECORD, rng=None):
 
 
 def test_the_published_prompts():
-    task = Nene(load_config("nene", {"nene.encoder": "joint"}))
+    task = Nene(load_config("nene", {"nene.encoder": "joint", "nene.cues": False}))
     example = task.example(replace(RECORD, paragraphs=RECORD.paragraphs[:2]), None)
     assert [segment.text for segment in example.segments] == [
         "generate question: answer: Oslo, context: A; B: By Ann. Ann: Born in Oslo. "
@@ -44,6 +46,32 @@ def test_the_published_prompts():
         "Ann: [1] Ann writes. [2] Born in Oslo. A; B: [3] By Ann. [4] Long.",
     ]
     assert [target.text for target in example.targets] == ["Q?", "2; 3;"]
+
+
+def test_cues_tie_paragraphs_to_the_answer_in_any_order():
+    paragraphs = [
+        Paragraph("Ann Lee", ("", "Ann Lee writes.", "She was born in Oslo.")),
+        Paragraph("Tides (novel)", ("Tides is a novel.", "It is by Ann Lee.")),
+        Paragraph("Bo Ray", ("Bo Ray reads Tides.",)),  # Neither of these two holds the answer.
+        Paragraph("Osloites", ("They sail.",)),
+    ]
+    expected = {
+        ("Ann Lee", 1): ["target"],
+        ("Ann Lee", 2): ["answer"],
+        ("Tides (novel)", 0): ["opening"],
+        ("Tides (novel)", 1): ["link"],
+        ("Bo Ray", 0): ["opening"],
+        ("Osloites", 0): ["opening"],
+    }
+    for order in itertools.permutations(paragraphs):
+        cues = find_cues(replace(RECORD, paragraphs=order))
+        assert {(order[p].title, s): own for (p, s), own in cues.items()} == expected
+
+    own = layout("set", replace(RECORD, paragraphs=tuple(paragraphs)))
+    assert own.selection_text([(0, 1), (0, 2), (1, 1)]) == (
+        "answer: Ann Lee [2]; link: Tides (novel) [2]; target: Ann Lee [1];"
+    )
+    assert own.paragraphs[1].context[1] == "[2] (link) It is by Ann Lee."
 
 
 @ENCODERS
@@ -88,7 +116,9 @@ def test_supporting_facts_reach_only_the_oracle(encoder):
     def prompts(record):
         seen = []
         task = Nene(load_config("nene", {"nene.encoder": encoder}))
-        task.validate([record], lambda asked, *_, **__: seen.extend(asked) or ["1; Ann [1];"])
+        task.validate(
+            [record], lambda asked, *_, **__: seen.extend(asked) or ["1; opening: Ann [1];"]
+        )
         return seen
 
     assert len(prompts(RECORD)) == 2

@@ -57,3 +57,10 @@ def test_the_chosen_shape_is_mostly_real_tokens(bench, world):
     computed = sum(s.groups * (s.rows * s.length + s.target) for s in used)
     assert shape.groups % 2 == 0
     assert np.sum([e.source_length + e.target_length for u in updates for e in u]) > 0.75 * computed
+
+
+def test_a_few_examples_too_many_take_a_small_micro_batch(bench, world):
+    example = order(bench, world, 4)[0][0]
+    shape = Shape(6, len(example.windows), max(map(len, example.windows)), 512, 1)
+    for count, groups in {6: [6], 7: [6, 2], 9: [6, 6], 14: [6, 6, 2]}.items():
+        assert [own.groups for own, _ in arrange([example] * count, shape, 2)] == groups
