@@ -49,9 +49,7 @@ def _folder(job: Job) -> Path:
 def _sbatch(job: Job) -> list[str]:
     options = job.options
     if options.array and job.command[0] not in ("sweep", "synthesize"):
-        raise UserError(
-            f"--array splits a sweep or a synthesis, not `{job.command[0]}`"
-        )
+        raise UserError(f"--array splits a sweep or a synthesis, not `{job.command[0]}`")
     if options.array and options.nodes > 1:
         raise UserError("each job of an --array is one process on one machine: give --nodes=1")
     tasks = 1 if options.array else max(options.gpus, 1)

@@ -8,6 +8,7 @@ from jax import Array
 from mhr.models.backend import MASKED, matmul, on_cpu, on_recent_nvidia
 from mhr.models.cpu_attention import attend_by_head
 from mhr.models.dropout import Dropout
+from mhr.models.sharding import is_sharded
 
 FEW_QUERIES = 16  # As in a decoding step, where a loop over the heads would not pay.
 
@@ -18,7 +19,7 @@ def attend(
     """Shapes: q [batch, heads, Q, d]; k, v [batch, heads, K, d]; mask [batch, Q or 1, K];
     bias [heads, Q or 1, K]. The softmax is in float32, since T5's logits are not scaled."""
     if dtype == "bfloat16" and q.shape[2] > FEW_QUERIES:
-        if on_cpu():
+        if on_cpu() and not is_sharded():  # XLA can deadlock on a collective in its loop.
             return attend_by_head(q, k, v, mask, bias, dropout)
         if on_recent_nvidia():
             from mhr.models import gpu_attention

@@ -1,4 +1,4 @@
-"""Attention for a CPU in bfloat16, one head at a time.
+"""Attention for one CPU device in bfloat16, one head at a time.
 
 All heads' weights at once overflow the cache, and every pass over them then waits for memory.
 As in FlashAttention, the backward pass computes them again instead of keeping them.
@@ -12,7 +12,6 @@ from jax import Array
 
 from mhr.models.backend import MASKED, dot, outer
 from mhr.models.dropout import Dropout
-from mhr.models.sharding import is_sharded
 
 ROWS = 8
 
@@ -54,24 +53,19 @@ def _backward(saved: Any, g: Array) -> tuple[Any, ...]:
         mean = (g * out).sum(-1, keepdims=True)
         g /= 1 - dropout.rate
         d_logits = weights * (_kept(dot(g, v, transposed=True), dropout.fork(index)) - mean)
-        d_bias = None if bias is None else _sum_rows(d_logits)
+        # A few additions fuse into one pass, where a reduction over the first axis does not.
+        d_bias = None if bias is None else sum(d_logits[1:], d_logits[0])
         return dot(d_logits, k), outer(d_logits, q), outer(kept, g), d_bias
 
     *d_inputs, d_bias = jax.lax.map(head, (*by_head, g.swapaxes(0, 1)))
     return *(x.swapaxes(0, 1) for x in d_inputs), None, d_bias, None
 
 
-def _sum_rows(x: Array) -> Array:
-    """A few additions fuse into one pass, where a reduction over the first axis does not. But
-    slices of a sharded axis become exchanges between hosts, in which Gloo can deadlock."""
-    return sum(x[1:], x[0]) if len(x) <= 2 * ROWS and not is_sharded() else x.sum(0)
-
-
 def attend_by_head(
     q: Array, k: Array, v: Array, mask: Array, bias: Array | None, dropout: Dropout
 ) -> Array:
     """`attention.attend` gives the shapes. Many rows are taken a few at a time."""
-    if len(q) <= 2 * ROWS or is_sharded():
+    if len(q) <= 2 * ROWS:
         return _attend(q, k, v, mask, bias, dropout)
 
     def part(inputs: Any) -> Array:

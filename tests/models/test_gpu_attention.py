@@ -1,6 +1,9 @@
 """On a CPU the kernels run in Pallas's interpreter, and on a GPU as they are."""
 
 import inspect
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -32,9 +35,14 @@ def packed(rng, queries, keys, causal):
         (64, 64, True, False, 0.2, True),
     ],
 )
-def test_outputs_and_gradients_are_the_plain_paths(queries, keys, biased, causal, rate, sharded):
+def test_outputs_and_gradients_are_the_plain_paths(
+    request, queries, keys, biased, causal, rate, sharded
+):
     if sharded and jax.device_count() < 4:
-        pytest.skip("it needs four devices")
+        env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+        command = [sys.executable, "-m", "pytest", request.node.nodeid]
+        subprocess.run(command, env=env, cwd=request.config.rootpath, check=True)
+        return
     rng = np.random.default_rng(0)
     q, k, v, g = (
         np.float32(rng.normal(size=(4, 2, n, 64))) for n in (queries, keys, keys, queries)

@@ -69,6 +69,7 @@ def check_collectives(folder):
         lowered = bench.step.gradients.lower(bench.weights, batch, np.ones(1), np.uint32(0))
     found = re.findall(r" (all-[a-z-]+|collective-permute)\(", lowered.compile().as_text())
     assert set(found) == {"all-reduce"}
+    assert "stablehlo.while" not in lowered.as_text()  # Nor does XLA order those inside a loop.
 
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
