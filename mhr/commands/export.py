@@ -72,6 +72,8 @@ def _needs(manifest: Manifest) -> Iterator[str]:
             "Encode each of those texts by itself, join the states along the sequence, and pass "
             "them to `generate` as `encoder_outputs`."
         )
+    if config.task == "nene" and config.nene.cues:
+        yield "The words in brackets, such as `(opening)`, come from `mhr.tasks.cues.find_cues`."
     if manifest.escape:
         yield (
             "Characters that the vocabulary lacks, and `|`, are escaped with `|` in inputs and "

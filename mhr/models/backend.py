@@ -14,26 +14,24 @@ from mhr.models.sharding import is_sharded
 
 MASKED = -1e30  # An attention logit. It is finite, so that a row of padding gives no NaN.
 
-_pretending = contextvars.ContextVar("pretending", default="")
+_pretending = contextvars.ContextVar("pretending", default=False)
 
 
 def on_cpu() -> bool:
-    return (_pretending.get() or jax.default_backend()) == "cpu"
+    return jax.default_backend() == "cpu" and not _pretending.get()
 
 
 def on_recent_nvidia() -> bool:
     """Whether the GPU multiplies bfloat16, as the A100 and all later ones do."""
-    if _pretending.get():
-        return _pretending.get() == "cuda"
     device = jax.devices()[0]
     return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
 
 
 @contextlib.contextmanager
-def as_on_accelerator(platform: str = "tpu") -> Iterator[None]:
-    """Traces the code that "tpu" or "cuda" would run, on a machine that has neither."""
+def as_on_accelerator() -> Iterator[None]:
+    """Traces the code that an accelerator would run, to lower it on a machine without one."""
     jax.clear_caches()
-    token = _pretending.set(platform)
+    token = _pretending.set(True)
     try:
         yield
     finally:

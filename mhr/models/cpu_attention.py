@@ -13,7 +13,7 @@ from jax import Array
 from mhr.models.backend import MASKED, dot, outer
 from mhr.models.dropout import Dropout
 
-ROWS = 8
+ROWS = 8  # With 32 at once, each takes twice as long.
 
 
 def _logits(q: Array, k: Array, mask: Array, bias: Array | None) -> Array:
