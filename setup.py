@@ -30,7 +30,7 @@ setup(
         "flax>=0.12",
         "ftfy",
         "huggingface_hub",
-        "jax>=0.10,<0.12.2",  # Flax 0.12.12 does not import under JAX 0.12.2.
+        "jax>=0.10,<0.12",  # Under 0.12.1, CPU processes often hang in their first exchange.
         "jinja2",
         "matplotlib",
         "ml_collections",
