@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from mhr.models import lanes
 from mhr.models.architecture import Architecture
 from mhr.models.backend import on_cpu
 from mhr.models.packing import Rows, fit, round_up, standard_size
@@ -19,6 +20,7 @@ Tokens = tuple[int, ...]
 
 WORTH_A_SHAPE = 20_000
 """Another compilation must save about so many tokens of padding; on an accelerator, 100 times."""
+LONGEST_SHARED_ROW = 384  # Past it, attention costs more than packing saves.
 
 
 def choose_sizes(lengths: Iterable[int]) -> dict[int, int]:
@@ -48,7 +50,10 @@ class Encoder:
         self._encode = functools.partial(encode_rows, arch, weights)
         self._mesh = mesh
         lengths = list(map(len, expected))
-        self._sizes = choose_sizes(lengths)
+        # Rows that hold only one or two segments are a third padding.
+        least = min(3 * sum(lengths) // max(len(lengths), 1), LONGEST_SHARED_ROW, sum(lengths))
+        sizes = choose_sizes(max(length, least) for length in lengths)
+        self._sizes = {length: sizes[max(length, least)] for length in lengths}
         # A CPU is fastest while a call's activations stay in its cache.
         most = (1024 if on_cpu() else 16384) * batch_shards(mesh)
         self.tokens_per_call = min(most, standard_size(sum(lengths))) if on_cpu() else most
@@ -61,13 +66,15 @@ class Encoder:
         return states
 
     def _encode_packed(self, segments: Sequence[Tokens], size: int) -> dict[Tokens, np.ndarray]:
-        per_call = round_up(max(self.tokens_per_call // size, 1), batch_shards(self._mesh))
+        per_call = round_up(max(round(self.tokens_per_call / size), 1), batch_shards(self._mesh))
         starts, count = fit(list(map(len, segments)), size)
         rows = Rows.empty(round_up(count, per_call), size)
         places = [rows.put((row,), at, s) for s, (row, at) in zip(segments, starts, strict=True)]
-        calls = [
-            self._encode(to_devices(Rows(*(x[row : row + per_call] for x in rows)), self._mesh))
-            for row in range(0, count, per_call)
-        ]
-        states = np.concatenate(to_host(calls))
+
+        def encode(row: int) -> Array:
+            part = Rows(*(x[row : row + per_call] for x in rows))
+            return self._encode(to_devices(part, self._mesh))
+
+        encoded = list(lanes.in_order(encode, range(0, count, per_call), self._mesh))
+        states = np.concatenate(to_host(encoded))
         return {segment: states[place] for segment, place in zip(segments, places, strict=True)}

@@ -5,6 +5,7 @@ Every host is given the same requests and takes the same branches; the devices s
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from mhr.decoding.choices import NONE
 from mhr.decoding.encoding import Encoder, Tokens, choose_sizes
 from mhr.decoding.search import Strategy
 from mhr.decoding.slots import Orders, State
+from mhr.models import lanes
 from mhr.models.architecture import Architecture
 from mhr.models.backend import on_cpu
 from mhr.models.packing import round_up, standard_size
@@ -118,33 +120,40 @@ class Generator:
     def _pass(
         self, requests: list[Request], strategy: Strategy, capacity: int, memo: Memo | None
     ) -> Iterator[tuple[Request, Tokens]]:
-        new = {s for request in requests for s in request.segments if s not in (memo or ())}
+        new = dict.fromkeys(s for r in requests for s in r.segments if s not in (memo or ()))
         encoder = Encoder(self.arch, self.weights, self.mesh, new)
+        if memo is not None:  # Before the lanes share it.
+            memo |= encoder(new)
         sizes = choose_sizes(request.length for request in requests)
 
         def kind(request: Request) -> tuple[bool, int]:
             return request.labels is not None, sizes[request.length]
 
+        streams = []
         for (_, size), members in itertools.groupby(sorted(requests, key=kind), kind):
             batch = list(members)
-            yield from self._decode(batch, _encoded(batch, encoder, memo), strategy, size, capacity)
+            each = math.ceil(len(batch) / lanes.count(self.mesh))
+            count = self._slot_count(each, strategy.beams, size + capacity * strategy.beams)
+            orders = functools.partial(self._orders, size, capacity, _label_shape(batch))
+            for part in (batch[start : start + each] for start in range(0, len(batch), each)):
+                encoded = _encoded(part, encoder, memo)
+                streams.append(self._decode(encoded, len(part), count, orders, strategy))
+        return lanes.interleaved(streams, self.mesh)
 
     def _decode(
         self,
-        requests: list[Request],
         encoded: Iterator[tuple[Request, np.ndarray]],
+        left: int,
+        count: int,
+        orders: Callable[[int, list[Request]], Orders],
         strategy: Strategy,
-        size: int,
-        capacity: int,
     ) -> Iterator[tuple[Request, Tokens]]:
-        """Keeps the slots full, and yields each request whose output fits the capacity."""
-        count = self._slot_count(len(requests), strategy.beams, size + capacity * strategy.beams)
+        """Keeps `count` slots full, and yields each request whose output fits the capacity."""
         refill = round_up(count / 4, batch_shards(self.mesh))
-        orders = functools.partial(self._orders, size, capacity, _label_shape(requests))
         blank = to_devices(orders(count, []), self.mesh)
+        size, capacity = blank.visible.shape[1], blank.forced.shape[1]
         state = create_slots(self.arch, strategy.beams, self.weights, blank)
         held: dict[int, Request] = {}
-        left = len(requests)
         while left or held:
             while left and len(held) + min(refill, left) <= count:
                 batch = list(itertools.islice(encoded, refill))
@@ -169,7 +178,7 @@ class Generator:
     def _slot_count(self, requests: int, beams: int, length: int) -> int:
         """Enough rows to pay for reading the weights, within a budget for keys and values."""
         arch, shards = self.arch, batch_shards(self.mesh)
-        rows, budget = (min(48 * beams, 96), 2**28) if on_cpu() else (512, 2**32)
+        rows, budget = (min(48 * beams, 96), 2**27) if on_cpu() else (512, 2**32)
         per_token = 2 * arch.decoder_layers * arch.heads * arch.head_width
         fitting = budget // (length * per_token * jax.numpy.dtype(arch.dtype).itemsize)
         count = self._slots or shards * standard_size(max(min(rows // beams, fitting), 1), 1)
@@ -218,7 +227,6 @@ def _encoded(
     span = 16 * encoder.tokens_per_call
     for _, pairs in itertools.groupby(zip(offsets, requests, strict=True), lambda p: p[0] // span):
         window = [request for _, request in pairs]
-        states = {} if memo is None else memo
-        states |= encoder(dict.fromkeys(s for r in window for s in r.segments if s not in states))
+        states = memo or encoder(dict.fromkeys(s for request in window for s in request.segments))
         for request in window:
             yield request, np.concatenate([states[segment] for segment in request.segments])

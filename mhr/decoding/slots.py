@@ -1,6 +1,5 @@
 """The compiled decoding loop: a fixed number of slots, each refilled when its request is done."""
 
-import functools
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -19,7 +18,7 @@ from mhr.decoding.search import (
     single_step,
 )
 from mhr.models.architecture import Architecture
-from mhr.models.backend import update
+from mhr.models.backend import put_rows
 
 
 class Model(Protocol):
@@ -97,8 +96,7 @@ def fill(model: Model, state: State, slots: Array, orders: Orders, states: Array
     """Starts new requests, from their encoder states. A slot number out of range is skipped."""
     progress = _begin(orders, state.progress.tokens.shape[1], model.arch.start_id)
     new = (orders, progress, model.remember(states))
-    write = functools.partial(update, lambda old, x: old.at[slots].set(x, mode="drop"))
-    filled = jax.tree.map(write, state[:3], new)
+    filled = jax.tree.map(lambda old, x: put_rows(old, slots, x), state[:3], new)
     return state._replace(orders=filled[0], progress=filled[1], memory=filled[2])
 
 

@@ -71,7 +71,7 @@ def dot(a: Array, b: Array, transposed: bool = False) -> Array:
     elif on_cpu() and a.shape[-2] == 1:  # One row is over ten times slower than two.
         return dot(jnp.concatenate([a, jnp.zeros_like(a)], -2), b, transposed)[..., :1, :]
     elif on_cpu() and a.ndim > 3:  # Heads that were just transposed: see `outer`.
-        a = _pinned(a)
+        a = pinned(a)
     return _einsum(a, b, transposed, "float32")
 
 
@@ -82,8 +82,8 @@ def outer(a: Array, b: Array) -> Array:
     if not on_cpu() or is_sharded():
         return dot(a.mT, b)
     if a.size <= b.size + 2 * a.size // a.shape[-2] * b.shape[-1]:
-        return dot(_pinned(a.mT), b)
-    return _pinned(dot(_pinned(b.mT), a)).mT
+        return dot(pinned(a.mT), b)
+    return pinned(dot(pinned(b.mT), a)).mT
 
 
 def update(write: Callable[[Array, Array], Array], old: Array, new: Array) -> Array:
@@ -95,7 +95,28 @@ def update(write: Callable[[Array, Array], Array], old: Array, new: Array) -> Ar
     return write(old, new)
 
 
-def _pinned(x: Array) -> Array:
+def put_rows(old: Array, places: Array, new: Array) -> Array:
+    """`old.at[places].set(new)`, where places that are out of range come last and are skipped.
+    For a scatter of bfloat16, a CPU would copy all of `old` twice."""
+    if not on_cpu() or is_sharded() or old.dtype != jnp.bfloat16:
+        return old.at[places].set(new.astype(old.dtype), mode="drop")
+
+    def put(row: Array, old: Array) -> Array:
+        write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=places[row], axis=0)
+        return update(write, old, new[row])
+
+    return jax.lax.fori_loop(0, (places < len(old)).sum(), put, old)
+
+
+def take(table: Array, index: Array) -> Array:
+    """`table[index]` in float32. As in `update`, a CPU is shown integers."""
+    if on_cpu() and table.dtype == jnp.bfloat16:
+        return table.view(jnp.uint16)[index].view(jnp.bfloat16).astype(jnp.float32)
+    return table[index].astype(jnp.float32)
+
+
+def pinned(x: Array) -> Array:
+    """`x`, written out row by row, whatever XLA would rather fuse it into."""
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 

@@ -15,7 +15,7 @@ from jax import Array
 
 from mhr.models.architecture import Architecture
 from mhr.models.attention import attend
-from mhr.models.backend import matmul, update
+from mhr.models.backend import matmul, on_cpu, update
 from mhr.models.dropout import Dropout
 from mhr.models.names import NAMES
 from mhr.models.sharding import shard_batch
@@ -56,10 +56,12 @@ class Norm(nnx.Module):
         self.bias = None if arch.is_t5 else nnx.Param(get(f"{name}.bias", "width"))
 
     def __call__(self, x: Array) -> Array:
+        y = x.reshape(-1, x.shape[-1])  # On a CPU, an axis of length 1 makes it ten times slower.
         if self.bias is not None:
-            x -= x.mean(-1, keepdims=True)
-        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon) * self.weight[...]
-        return x if self.bias is None else x + self.bias[...]
+            y -= y.mean(-1, keepdims=True)
+        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
+        y *= self.weight[...]
+        return (y if self.bias is None else y + self.bias[...]).reshape(x.shape)
 
 
 class Attention(nnx.Module):
@@ -96,7 +98,7 @@ class Mlp(nnx.Module):
         self.down = Dense(arch, get, down, "width", "mlp")
 
     def __call__(self, x: Array, dropout: Dropout) -> Array:
-        @functools.partial(jax.checkpoint, prevent_cse=False)  # Cheaper to redo than to keep.
+        @functools.partial(jax.checkpoint, prevent_cse=on_cpu())  # Cheaper to redo than to keep.
         def activate(up: Array, gate: Array | None) -> Array:
             hidden = ACTIVATIONS[self.activation](up)
             return dropout(hidden if gate is None else hidden * gate)

@@ -45,6 +45,8 @@ def round_up(number: float, multiple: int) -> int:
 
 
 def standard_size(size: int, least: int = 32) -> int:
-    """The next of 32, 48, 64, 96, 128, 192, ...: few shapes, and at most a third of padding."""
-    power = 1 << (max(size, least) - 1).bit_length()
-    return power * 3 // 4 if power * 3 >= 4 * max(size, least) else power
+    """The next of 32, 48, 64, 96, 128, 192, ...: few shapes, and at most a third of padding.
+    Past 1,024, where attention makes padding dear, the steps are half as far apart."""
+    size = max(size, least)
+    power = 1 << (size - 1).bit_length()
+    return round_up(size, max(power // (8 if power > 1024 else 4), 1))

@@ -11,8 +11,8 @@ from flax import nnx
 from jax import Array
 
 from mhr.models.architecture import BART_POSITION_OFFSET, Architecture
-from mhr.models.attention import relative_buckets, toeplitz
-from mhr.models.backend import matmul
+from mhr.models.attention import relative_buckets, spread_bias
+from mhr.models.backend import matmul, take
 from mhr.models.dropout import NO_DROPOUT, Dropout
 from mhr.models.layers import Block, Context, Get, KeyValues, Norm
 from mhr.models.names import NAMES, OUTPUT, OUTPUT_BIAS
@@ -65,7 +65,9 @@ class Stack(nnx.Module):
         if self.causal:
             mask &= jnp.tri(length, dtype=bool)
         # A segment is contiguous, so one bias serves every row however it is packed.
-        bias = toeplitz(self.bias_at(np.arange(-length, length))) if self.arch.is_t5 else None
+        bias = None
+        if self.arch.is_t5:
+            bias = spread_bias(self.bias_at(np.arange(-length, length)), self.arch.dtype)
         run = _run_block_again if self.arch.remat else _run_block
         x = self.enter(x, rows.positions, dropout)
         for index, block in enumerate(self.blocks):
@@ -97,7 +99,7 @@ class Seq2Seq(nnx.Module):
         self.output_bias = None if arch.is_t5 else nnx.Param(get(OUTPUT_BIAS, "one", "vocabulary"))
 
     def _embed(self, tokens: Array) -> Array:
-        return self.embedding[...][tokens].astype(jnp.float32) * self.arch.input_scale
+        return take(self.embedding[...], tokens) * self.arch.input_scale
 
     def _logits(self, x: Array) -> Array:
         table = self.embedding if self.output is None else self.output

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mhr.models.packing import Rows, fit, round_up
+from mhr.models.backend import on_cpu
+from mhr.models.packing import Rows, fit, round_up, standard_size
 from mhr.tasks.losses import Batch
 from mhr.tasks.tokenizing import TokenExample
 
@@ -30,10 +31,12 @@ class Shape(NamedTuple):
         )
 
     def grown_for(self, example: TokenExample, shards: int) -> "Shape":
-        """A shape for a rare long example. It grows by doubling, so that there are few."""
-        shape = self._replace(groups=shards, rows=1)
-        while max(map(len, example.windows)) > shape.length:
-            shape = shape._replace(length=2 * shape.length)
+        """A shape for a rare long example. It grows by doubling, so that there are few; but on a
+        CPU, where a long row's padding soon costs more than compiling, its length by less."""
+        shape, longest = self._replace(groups=shards, rows=1), max(map(len, example.windows))
+        while longest > shape.length:
+            finely = on_cpu() and longest > 512
+            shape = shape._replace(length=standard_size(longest) if finely else 2 * shape.length)
         while example.target_length > shape.target:
             shape = shape._replace(target=2 * shape.target)
         shape = shape._replace(rows=max(self.rows * self.length // shape.length, 1))

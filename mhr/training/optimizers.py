@@ -1,9 +1,12 @@
 """The optimizers and the learning-rate schedules."""
 
 import bisect
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import jax.numpy as jnp
 import optax
 from jax import Array
 from ml_collections import ConfigDict
@@ -18,7 +21,12 @@ def make_optimizer(train: ConfigDict, rate: Array | float) -> optax.GradientTran
     else:
         decay = train.weight_decay * rate
         inner = optax.adafactor(rate, weight_decay_rate=decay, weight_decay_mask=_decayed)
-    return optax.chain(optax.clip_by_global_norm(train.clip or math.inf), inner)
+    return optax.chain(optax.stateless(functools.partial(_clipped, train.clip or math.inf)), inner)
+
+
+def _clipped(limit: float, gradients: Any, _: Any) -> Any:
+    """Optax's own divides, for which XLA makes a pass of its own over the gradients."""
+    return optax.tree.scale(jnp.minimum(1, limit / optax.tree.norm(gradients)), gradients)
 
 
 def _decayed(weights: Weights) -> dict[str, bool]:

@@ -14,6 +14,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mhr.errors import UserError
+from mhr.models import lanes
 from mhr.models.architecture import Architecture
 from mhr.models.dropout import NO_DROPOUT, Dropout
 from mhr.models.seq2seq import Weights, bind
@@ -66,14 +67,16 @@ class Step:
         return self.apply(state, gradients, terms, np.float32(rate))
 
     def accumulate(self, weights: Weights, update: Update, step: int) -> tuple[Weights, Array]:
-        total = None
-        for index, batch in enumerate(to_devices(update.batches, self._mesh)):
+        batches = to_devices(update.batches, self._mesh)
+
+        def part(index: int) -> tuple[Weights, Array]:
             key = np.uint32(zlib.crc32(f"{self._config.seed} {step} {index}".encode()))
-            part = self.gradients(weights, batch, update.counts, key)
-            if total is not None:  # Waiting keeps the number of live gradients at two.
-                part = jax.block_until_ready(self._add(total, part))
-            total = part
-        assert total is not None
+            return self.gradients(weights, batches[index], update.counts, key)
+
+        parts = lanes.in_order(part, range(len(batches)), self._mesh)
+        total = next(parts)
+        for _ in batches[1:]:  # Waiting keeps the live gradients at the sum and one for each lane.
+            total = jax.block_until_ready(self._add(total, next(parts)))
         return total
 
     def loss(self, weights: Weights, update: Update) -> Array:

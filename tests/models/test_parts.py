@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mhr.models.attention import attend, relative_buckets, toeplitz
-from mhr.models.cpu_attention import attend_by_head
+from mhr.models.attention import attend, relative_buckets, spread_bias, toeplitz
+from mhr.models.cpu_attention import attend_by_head, band_height
 from mhr.models.dropout import Dropout
 from mhr.models.packing import fit, standard_size
 from tests.kit import relative_error
@@ -36,26 +36,35 @@ def test_buckets_are_those_of_transformers(causal):
 
 
 def test_toeplitz_holds_key_minus_query():
-    matrix = toeplitz(jnp.arange(-5, 5)[None])[0]
-    np.testing.assert_array_equal(matrix, np.arange(5)[None] - np.arange(5)[:, None])
+    diagonals, matrix = jnp.arange(-6, 6)[None], np.arange(6)[None] - np.arange(6)[:, None]
+    np.testing.assert_array_equal(toeplitz(diagonals, 6)[0], matrix)
+    strip = toeplitz(diagonals, 2)[0]
+    np.testing.assert_array_equal(np.vstack([strip[:, at : at + 6] for at in (4, 2, 0)]), matrix)
 
 
-def test_attention_by_head_has_the_gradients_of_plain_attention_under_dropout():
+@pytest.mark.parametrize(("length", "bands"), [(24, 1), (912, 4)])
+def test_attention_by_head_has_the_gradients_of_plain_attention_under_dropout(length, bands):
     rng = np.random.default_rng(0)
-    q, k, v, g = (np.float32(rng.normal(size=(2, 3, 24, 8))) for _ in range(4))
-    bias, mask = np.float32(rng.normal(size=(3, 24, 24))), rng.random((2, 24, 24)) < 0.7
-    dropout = Dropout(0.3, jnp.uint32(7))
+    q, k, v, g = (np.float32(rng.normal(size=(2, 3, length, 8))) for _ in range(4))
+    bias, mask = np.float32(rng.normal(size=(3, 2 * length))), rng.random((2, length, length)) < 0.7
+    dropout, height = Dropout(0.3, jnp.uint32(7)), length // bands
+    assert band_height(length) == height
 
     def plain(q, k, v, bias):
-        heads = [[x[:, h, None] for x in (q, k, v)] for h in range(3)]
-        each = [
-            attend(*own, mask, bias[h, None], dropout.fork(h), "float32")
-            for h, own in enumerate(heads)
-        ]
-        return jnp.concatenate(each, 1)
+        def part(head, band):
+            h, rows = slice(head, head + 1), slice(band * height, (band + 1) * height)
+            own = (
+                mask[:, rows],
+                toeplitz(bias, length)[h, rows],
+                dropout.fork(head * bands + band),
+            )
+            return attend(q[:, h, rows], k[:, h], v[:, h], *own, "float32")
+
+        heads = [jnp.concatenate([part(head, n) for n in range(bands)], 2) for head in range(3)]
+        return jnp.concatenate(heads, 1)
 
     def by_head(q, k, v, bias):
-        return attend_by_head(q, k, v, mask, bias, dropout)
+        return attend(q, k, v, mask, spread_bias(bias, "bfloat16"), dropout, "bfloat16")
 
     def outputs(function):
         out, pullback = jax.vjp(function, q, k, v, bias)
@@ -80,6 +89,7 @@ def test_fitted_sequences_never_overlap():
 
 def test_standard_sizes():
     assert sorted({standard_size(n) for n in range(200)}) == [32, 48, 64, 96, 128, 192, 256]
+    assert sorted({standard_size(n) for n in range(800, 2049)}) == [1024, 1280, 1536, 1792, 2048]
     assert all(standard_size(n, 1) >= n for n in range(200))
 
 
