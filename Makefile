@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint benchmark
+.PHONY: setup demo test lint benchmark carry benchmark-offline
 
 setup: $(VENV)/installed
 
@@ -26,3 +26,16 @@ lint: setup
 benchmark: setup
 	$(BIN)/pip install --quiet --editable '.[peers]'
 	$(BIN)/python benchmarks/speed.py $(FLAGS)
+
+# For a GPU machine with no network, which has JAX, Flax, Orbax, PyTorch and transformers.
+# Run `make carry` where there is a network, copy this folder over, and run `make benchmark-offline`.
+THEIR_PYTHON ?= 3.12
+CARRIED ?= defusedxml ftfy ml_collections nltk PyStemmer sentencex tensorboardX wcwidth
+
+carry:
+	$(PYTHON) -m pip install --quiet --upgrade --target=carried --no-deps --only-binary=:all: \
+		--python-version=$(THEIR_PYTHON) $(CARRIED)
+
+benchmark-offline:
+	PYTHONPATH=$(CURDIR):$(CURDIR)/carried HF_HUB_OFFLINE=1 $(PYTHON) benchmarks/speed.py \
+		--model=untrained:t5-large --accelerator $(FLAGS)

@@ -46,7 +46,7 @@ def trainer(job):
         per_device_train_batch_size=job["batch_size"] // job["accumulate"],
         gradient_accumulation_steps=job["accumulate"],
         num_train_epochs=job["epochs"],
-        train_sampling_strategy="sequential",
+        train_sampling_strategy=job.get("order", "sequential"),
         learning_rate=5e-4,
         lr_scheduler_type="cosine",
         warmup_steps=0.05,
@@ -73,6 +73,7 @@ def trainer(job):
     else:
         rows = [tokenizer(row["input"], text_target=row["target"]) for row in rows]
     run = kind(model, arguments, collate, rows, callbacks=[Clock])
+    ends.append(time.perf_counter())
     run.train()
     losses = [entry["loss"] for entry in run.state.log_history if "loss" in entry]
     return {"rate": len(rows) / (ends[-1] - ends[-2]), "loss": losses[-1]}

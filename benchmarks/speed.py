@@ -47,6 +47,7 @@ ROWS = {
     "beams_long": Row("all", 2, 4, 4, beams=4),
     "sweep": Row("sentences", 3, 32, 8, beams=1),
 }
+SETUP = ("data", "model", "epochs", "scale", "distractors", "accelerator")
 CHECKPOINTS = 5
 TRIFLE = {
     "question": "Who?",
@@ -62,7 +63,8 @@ PEER_ENVIRONMENT = {  # The allocator settings that mhr makes for itself.
 
 def choose_records(flags, row, size):
     """Whole batches from evenly spaced places in the dataset's order of length."""
-    distractors = 44 if flags.data == "world" and row.distractors < 0 else row.distractors
+    usual = 44 if flags.data == "world" and flags.distractors < 0 else flags.distractors
+    distractors = usual if row.distractors < 0 else row.distractors
     keys = {"data.eval": flags.data, "data.context": row.context, "world.eval": 4000}
     keys |= {"world.entities": 20_000, "nene.distractors": distractors}
     records = load_inputs(load_config("qa", keys), ["eval"])[0].eval
@@ -138,7 +140,7 @@ def sides(flags, name, folder):
         yield "NENE in PyTorch, accumulating", "trainer", accumulating
     elif config == "qa":
         yield "Seq2SeqTrainer", "trainer", job
-        if row.context == "all":
+        if row.context == "all" or flags.accelerator:  # A whole batch may not fit.
             yield "Seq2SeqTrainer, accumulating", "trainer", accumulating
         if flags.compile:
             yield "Seq2SeqTrainer, compiled", "trainer", job | {"compile": True}
@@ -236,6 +238,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=2, help="the last one is timed")
     parser.add_argument("--scale", type=int, default=1, help="so many times the batches")
+    parser.add_argument("--distractors", type=int, default=-1, help="3 fit BART's 1,024 tokens")
     parser.add_argument("--accelerator", action="store_true", help="8 times the batch size")
     parser.add_argument("--compile", action="store_true", help="also try torch.compile")
     parser.add_argument("--output", type=Path, default=Path("runs/speed"))
@@ -243,9 +246,7 @@ def main():
 
     log = flags.output / "results.jsonl"
     results = [row for _, row in read_rows(log)] if log.exists() else []
-    setup = {
-        key: getattr(flags, key) for key in ("data", "model", "epochs", "scale", "accelerator")
-    }
+    setup = {key: getattr(flags, key) for key in SETUP}
     if any(result["setup"] != setup for result in results):
         parser.error(f"{log} is from another setup; give another --output")
     with tempfile.TemporaryDirectory() as scratch:

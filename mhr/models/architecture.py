@@ -1,6 +1,6 @@
 """The sizes and switches that set T5, T5 1.1 and BART apart, read from a published config."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +53,7 @@ class Architecture:
             "one": 1,
         }
 
-    def flops(self, source: float, target: float, pairs: tuple[float, float, float]) -> float:
+    def flops(self, source: float, target: float, pairs: Sequence[float]) -> float:
         """Of a forward pass over so many tokens, and so many query and key pairs in the encoder,
         in the decoder and between them."""
         inner = self.heads * self.head_width

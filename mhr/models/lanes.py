@@ -5,6 +5,7 @@ Results never depend on which lane is faster.
 """
 
 import collections
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -16,11 +17,13 @@ from mhr.models.backend import on_cpu
 
 T = TypeVar("T")
 LANES = 2  # It bears on the rounding, so it does not follow the number of cores.
+_NAME = "mhr-lane"
 
 
 def count(mesh: Mesh) -> int:
-    """Devices that exchange arrays must be called in one order."""
-    return LANES if on_cpu() and mesh.size == 1 else 1
+    """Devices that exchange arrays must be called in one order, and a lane does not split."""
+    in_lane = threading.current_thread().name.startswith(_NAME)
+    return LANES if on_cpu() and mesh.size == 1 and not in_lane else 1
 
 
 def in_order(function: Callable[[Any], T], items: Sequence[Any], mesh: Mesh) -> Iterator[T]:
@@ -58,4 +61,4 @@ def interleaved(streams: Iterable[Iterator[T]], mesh: Mesh) -> Iterator[T]:
 
 
 def _pool(mesh: Mesh) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(LANES, "lane", jax.set_mesh, (mesh,))
+    return ThreadPoolExecutor(LANES, _NAME, jax.set_mesh, (mesh,))

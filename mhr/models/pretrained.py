@@ -65,7 +65,9 @@ class Pretrained:
 
     def load(self, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
         """Each host reads only the slices that its devices hold."""
-        return {name: self._load(name, wanted) for name, wanted in abstract.items()}
+        weights = {name: self._load(name, wanted) for name, wanted in abstract.items()}
+        vars(self).pop("_tensors", None)  # Mapped files count as the process's memory.
+        return weights
 
     def _load(self, name: str, wanted: jax.ShapeDtypeStruct) -> jax.Array:
         short = name.removeprefix("model.")

@@ -27,9 +27,9 @@ def choose_shape(
 
     @functools.cache
     def total(shape: Shape) -> float:
+        """Each shape that is used is charged one more call, for its compilation."""
         used = [own for update in updates for own, _ in arrange(update, shape, shards)]
-        compilations = len(set(used)) * _cost(shape, arch, shards)
-        return sum(_cost(own, arch, shards) for own in used) + compilations
+        return sum(_cost(own, arch, shards) for own in [*used, *sorted(set(used))])
 
     candidates = sorted(set(_candidates(updates, shards, budget, multiple)))
     promising = sorted(candidates, key=lambda pair: pair[1] * _cost(pair[0], arch, shards))
@@ -63,11 +63,7 @@ def _neighbours(shape: Shape, shards: int, multiple: int) -> Iterator[Shape]:
 def _cost(shape: Shape, arch: Architecture, shards: int) -> float:
     source = shape.rows * shape.length
     pairs = (source * shape.length, shape.target**2, source * shape.target)
-    weighted = (
-        ATTENTION_WEIGHT * pairs[0],
-        ATTENTION_WEIGHT * pairs[1],
-        ATTENTION_WEIGHT * pairs[2],
-    )
+    weighted = [ATTENTION_WEIGHT * count for count in pairs]
     overhead = arch.flops(OVERHEAD_TOKENS, OVERHEAD_TOKENS, (0, 0, 0))
     return shape.groups // shards * arch.flops(source, shape.target, weighted) + overhead
 
