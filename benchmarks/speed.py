@@ -7,6 +7,7 @@ OUTPUT/results.jsonl, so a benchmark that was stopped goes on where it was.
 import argparse
 import importlib.util
 import json
+import multiprocessing
 import os
 import random
 import re
@@ -22,6 +23,7 @@ from typing import NamedTuple
 from mhr.commands.inputs import load_inputs
 from mhr.config import load_config
 from mhr.data.files import read_rows, write_jsonl
+from mhr.models.untrained import SIZES, write_untrained
 from mhr.tasks.catalog import make_task
 
 
@@ -272,13 +274,17 @@ def main():
 
 
 def untrained(flags, folder):
-    from mhr.models.untrained import SIZES, write_untrained
-
     records = choose_records(flags, Row("paragraphs", 0, 0, 10**6), 1)
     texts = (
         json.dumps(for_qa(record)).replace('"', " ") + " question context" for record in records
     )
-    write_untrained(folder, SIZES[flags.model.removeprefix("untrained:")], texts)
+    return write_apart(folder, flags.model.removeprefix("untrained:"), texts)
+
+
+def write_apart(folder, size, texts):
+    """In another process, as Linux counts this one's peak memory in that of each later child."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(write_untrained, (folder, SIZES[size], list(texts)))
     return str(folder)
 
 

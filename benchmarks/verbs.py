@@ -15,10 +15,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from speed import as_flags
+from speed import as_flags, write_apart
 
 from mhr.data.files import read_rows, write_jsonl
-from mhr.models.untrained import SIZES, write_untrained
 
 TRAIN, DEV = 9_045, 7_405  # A tenth of HotpotQA's training set, and its dev set.
 SCALES = (1, 10)
@@ -100,8 +99,8 @@ def report(rows, folder):
 
 def checkpoints(rows, folder):
     """A run with nothing to learn saves its first state, and the same command restores it."""
-    write_untrained(folder / "t5-large", SIZES["t5-large"], (json.dumps(row) for row in rows[:300]))
-    for model in ("google/flan-t5-small", folder / "t5-large"):
+    large = write_apart(folder / "t5-large", "t5-large", map(json.dumps, rows[:300]))
+    for model in ("google/flan-t5-small", large):
         keys = {"model.name": model, "qa.setting": "default", "train.optimizer": "adafactor"}
         run, name = f"--workdir={folder}/run", Path(model).name
         for step in ("load and save", "restore"):

@@ -46,28 +46,28 @@ class Request:
         return sum(map(len, self.segments))
 
 
-def _pinned(state: State) -> State:
+def _by_slot(state: State) -> State:
     """One sharding between the calls, so that none of them compiles twice."""
     return jax.tree.map(lambda x: shard_batch(x) if x.ndim else x, state)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def create_slots(arch: Architecture, beams: int, weights: Weights, orders: Orders) -> State:
-    return _pinned(slots.create(bind(arch, weights), beams, orders))
+    return _by_slot(slots.create(bind(arch, weights), beams, orders))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def fill_slots(
     arch: Architecture, weights: Weights, state: State, new: tuple[Array, Orders, Array]
 ) -> State:
-    return _pinned(slots.fill(bind(arch, weights), state, *new))
+    return _by_slot(slots.fill(bind(arch, weights), state, *new))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def run_slots(
     arch: Architecture, strategy: Strategy, weights: Weights, state: State, until_done: Array
 ) -> State:
-    return _pinned(slots.run(bind(arch, weights), strategy, state, until_done))
+    return _by_slot(slots.run(bind(arch, weights), strategy, state, until_done))
 
 
 def inference_dtype(arch: Architecture, name: str) -> str:
@@ -132,7 +132,9 @@ class Generator:
         streams = []
         for (_, size), members in itertools.groupby(sorted(requests, key=kind), kind):
             batch = list(members)
-            each = math.ceil(len(batch) / lanes.count(self.mesh))
+            # Each part ends with its slots nearly empty, so a small batch takes only one lane.
+            large = len(batch) > min(0.75 * len(requests), 512)
+            each = math.ceil(len(batch) / (lanes.count(self.mesh) if large else 1))
             count = self._slot_count(each, strategy.beams, size + capacity * strategy.beams)
             orders = functools.partial(self._orders, size, capacity, _label_shape(batch))
             for part in (batch[start : start + each] for start in range(0, len(batch), each)):
@@ -178,7 +180,7 @@ class Generator:
     def _slot_count(self, requests: int, beams: int, length: int) -> int:
         """Enough rows to pay for reading the weights, within a budget for keys and values."""
         arch, shards = self.arch, batch_shards(self.mesh)
-        rows, budget = (min(32 * beams, 64), 2**27) if on_cpu() else (512, 2**32)
+        rows, budget = (min(48 * beams, 96), 10**8) if on_cpu() else (512, 2**32)
         per_token = 2 * arch.decoder_layers * arch.heads * arch.head_width
         fitting = budget // (length * per_token * jax.numpy.dtype(arch.dtype).itemsize)
         count = self._slots or shards * standard_size(max(min(rows // beams, fitting), 1), 1)
