@@ -69,6 +69,14 @@ class RunFolder:
         record = {"format": FORMAT, "versions": versions, "run": facts}
         files.write_json(self._manifest, manifest.config.to_dict() | record)
 
+    def log(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl. A kill can leave half a last line."""
+        try:
+            text = self.metrics.read_text() if self.metrics.exists() else ""
+            return list(map(json.loads, text.split("\n")[:-1]))
+        except ValueError as error:
+            raise UserError(f"{self.metrics} is damaged: {error}") from error
+
     def steps(self) -> list[int]:
         """Those with a finished checkpoint. Orbax renames a folder into place, or in a bucket
         adds a file to it."""

@@ -18,6 +18,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from mhr import allocator
+from mhr.data.files import cache_folder
 from mhr.errors import Interrupted, RunError, UserError
 
 _XLA_FLAGS = (
@@ -64,8 +65,7 @@ def _join_hosts() -> None:
 
 
 def _cache_compilations() -> None:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = jax.config.values["jax_compilation_cache_dir"] or str(Path(home, "mhr", "compiled"))
+    folder = jax.config.values["jax_compilation_cache_dir"] or str(cache_folder("compiled"))
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     show = warnings.showwarning

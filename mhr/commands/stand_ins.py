@@ -9,7 +9,7 @@ from mhr import runtime
 from mhr.config import override
 from mhr.configs.base import STAND_IN_SETTINGS
 from mhr.data import world
-from mhr.data.contexts import apply_context
+from mhr.data.contexts import RETRIEVING, apply_context
 from mhr.data.records import Record
 from mhr.data.splits import Splits, load_synthesized, parse_mixture
 from mhr.data.stand_ins import StandIn, stand_in
@@ -20,8 +20,6 @@ from mhr.tasks.catalog import make_task
 from mhr.tasks.qa import QA
 from mhr.tasks.verbalizer import Verbalizer, verbalize
 from mhr.training.saved import Checkpointed
-
-_RETRIEVING = ("pseudo_gold", "retrieved")
 
 _log = logging.getLogger(__name__)
 
@@ -95,10 +93,10 @@ def _swapped(config: ConfigDict, splits: Splits) -> Splits:
     from mhr.data.swaps import swap
 
     context, path = config.data.context, config.qa.graph
-    reads_own = context not in ("none", *_RETRIEVING)
+    reads_own = context not in ("none", *RETRIEVING)
     if not path and {source for source, _ in parse_mixture(config.data.train)} != {"world"}:
         raise UserError("qa.setting=sparql_swap needs qa.graph=FILE, the RDF graph to query")
-    if (path and reads_own) or (context in _RETRIEVING and config.retrieval.results):
+    if (path and reads_own) or (context in RETRIEVING and config.retrieval.results):
         raise UserError(
             "qa.setting=sparql_swap has no passages for its new queries here. Use "
             "data.context=none, or pseudo_gold or retrieved with retrieval.corpus"
@@ -127,7 +125,7 @@ def _synthesized(config: ConfigDict, splits: Splits) -> Splits:
     if not config.qa.synthesized:
         raise UserError("qa.setting=synthesized needs qa.synthesized=FILE, from `mhr synthesize`")
     made = load_synthesized(config, splits.held_out)
-    if (context := config.data.context) not in _RETRIEVING:  # There they keep their own paragraphs.
+    if (context := config.data.context) not in RETRIEVING:  # There they keep their own paragraphs.
         records = apply_context(made.train + made.valid, context, config)
         made.train, made.valid = records[: len(made.train)], records[len(made.train) :]
     return made

@@ -16,6 +16,8 @@ from mhr.data.records import Paragraph, Record
 from mhr.data.text import paragraph_holds
 from mhr.errors import UserError
 
+RETRIEVING = ("pseudo_gold", "retrieved")
+
 
 def resolve_context(config: ConfigDict, records: Sequence[Record]) -> str:
     """`data.context`, or the default for these records, which never involves retrieval."""
@@ -31,7 +33,7 @@ def apply_context(records: Sequence[Record], context: str, config: ConfigDict) -
     """The records with only the paragraphs that the model may see, and indexes that follow."""
     if _known(context) == "none" or not records:
         return [_keep(record, ()) for record in records]
-    if context in ("pseudo_gold", "retrieved"):
+    if context in RETRIEVING:
         _need_passages(records, context, config)
         return (_pseudo_gold if context == "pseudo_gold" else _retrieved)(records, config)
     if not any(record.paragraphs for record in records):
@@ -80,14 +82,12 @@ def _keep(record: Record, order: Sequence[int]) -> Record:
 
 
 def _gold(record: Record, needed_by: str) -> list[int]:
-    """The indexes of the paragraphs that hold a supporting fact or a hop's evidence."""
-    gold = {p for p, _ in record.supporting}.union(*(hop.evidence for hop in record.hops))
-    if record.paragraphs and not gold:
+    if record.paragraphs and not record.gold:
         raise UserError(
             f"{needed_by} needs supporting facts, and record {record.id} has none. "
             "data.context=all takes the paragraphs as they are."
         )
-    return sorted(gold)
+    return record.gold
 
 
 def _gold_sentences(record: Record) -> Record:

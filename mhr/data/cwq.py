@@ -15,7 +15,7 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from mhr.data import files, sparql
+from mhr.data import fields, files, sparql
 from mhr.data.records import Answer, Hop, Record
 from mhr.errors import UserError
 
@@ -85,37 +85,32 @@ def read_cwq(
     return [_with_names(record, names) for record in records], left_out
 
 
-def _check(row: dict[str, Any], where: str) -> dict[str, Any]:
+def _check(values: dict[str, Any], where: str) -> dict[str, Any]:
     """The fields that are used, with mojibake mended and `answers` as (id, Answer) pairs."""
-    for field in _FIELDS:
-        if not isinstance(row.get(field), str) or not row[field].strip():
-            raise UserError(f"{where}: field {field!r} is missing, empty or not text.")
-    if row["compositionality_type"] not in TYPES:
-        raise UserError(
-            f"{where}: field 'compositionality_type' is {row['compositionality_type']!r}, "
-            f"not one of {', '.join(TYPES)}."
-        )
-    try:
-        answers = _answers(row.get("answers") or [])
-    except (AttributeError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{where}: field 'answers' must list objects with 'answer', 'answer_id' and 'aliases'."
-        ) from error
-    bridge = _mend(str(row.get("composition_answer") or ""))
-    return {field: _mend(row[field]) for field in _FIELDS} | {"answers": answers, "bridge": bridge}
+    row = fields.Row(where, values, {})
+    checked = {field: row.get(field.lower(), _text) for field in _FIELDS}
+    for field in (field for field in _FIELDS if not checked[field]):
+        raise row.missing(field.lower())
+    if checked["compositionality_type"] not in TYPES:
+        raise row.error("compositionality_type", f"it should be one of {', '.join(TYPES)}")
+    answers, bridge = row.get("answers", _answers), row.get("composition_answer", _text)
+    return checked | {"answers": answers, "bridge": bridge}
 
 
 def _answers(entries: Any) -> list[tuple[str, Answer]]:
-    if isinstance(entries, dict):  # The hub's copy stores them as columns.
-        entries = [dict(zip(entries, v, strict=True)) for v in zip(*entries.values(), strict=True)]
     answers = []
-    for entry in entries:
-        key, aliases = _mend(entry.get("answer_id") or ""), entry.get("aliases") or []
-        text = _mend(entry.get("answer") or "") or key  # A value has no name, and is its own id.
-        if not text or not isinstance(aliases, list):
-            raise ValueError(entry)
-        answers.append((key, Answer(text, tuple(_mend(alias) for alias in aliases if alias))))
+    for entry in fields.items(entries):
+        own = entry if isinstance(entry, dict) else {}
+        key = _text(own.get("answer_id"))
+        if not (text := _text(own.get("answer")) or key):  # A value has no name, and is its own id.
+            raise fields.Malformed("an object with 'answer', 'answer_id' and 'aliases'", entry)
+        aliases = filter(None, map(_text, fields.items(own.get("aliases"))))
+        answers.append((key, Answer(text, tuple(aliases))))
     return answers
+
+
+def _text(value: Any) -> str:
+    return _mend(fields.name(value))
 
 
 def _mend(text: str) -> str:

@@ -13,6 +13,7 @@ import re
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from etils import epath
@@ -39,6 +40,10 @@ def read_rows(path: PathLike) -> Rows:
             yield from _table_rows(_lines(stream, path), path)
         else:
             yield from _json_rows(_decode(stream), path)
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mhr", name).expanduser()
 
 
 def is_table(path: PathLike) -> bool:

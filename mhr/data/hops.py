@@ -100,7 +100,7 @@ def with_triples(record: Record, evidences: Any) -> Record:
     for i, (subject, relation, answer) in enumerate(triples):
         template = _template(in_words(f"#{i}" if i else subject, relation), i)
         titled = [
-            p for p in _gold(record) if holds_answer(record.paragraphs[p].title, [Answer(subject)])
+            p for p in record.gold if holds_answer(record.paragraphs[p].title, [Answer(subject)])
         ]
         answers = record.answers if i == len(triples) - 1 else (Answer(answer),)
         hops.append(Hop(template, answers, evidence=tuple(titled) or _holding(record, answers)))
@@ -155,12 +155,8 @@ def _stating(record: Record, paragraph: int, answers: Sequence[Answer]) -> list[
     return [i for i, s in sentences.items() if holds_answer(s, answers)][:1] or list(sentences)
 
 
-def _gold(record: Record) -> list[int]:
-    return sorted({paragraph for paragraph, _ in record.supporting})
-
-
 def _holding(record: Record, answers: Sequence[Answer]) -> tuple[int, ...]:
-    return tuple(p for p in _gold(record) if holds_answer(record.paragraphs[p].text, answers))
+    return tuple(p for p in record.gold if holds_answer(record.paragraphs[p].text, answers))
 
 
 def _names(answers: Iterable[Answer]) -> list[str]:

@@ -69,6 +69,11 @@ class Record:
         """The unit of splitting and resampling."""
         return self.seed or self.id
 
+    @property
+    def gold(self) -> list[int]:
+        """The indexes of the paragraphs that hold a supporting fact or a hop's evidence."""
+        return sorted({p for p, _ in self.supporting}.union(*(hop.evidence for hop in self.hops)))
+
     def hop_question(self, index: int) -> str:
         """A hop's question with the gold answers of earlier hops spelt out."""
         return self.hops[index].fill([[a.text for a in hop.answers] for hop in self.hops])

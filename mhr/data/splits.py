@@ -127,7 +127,7 @@ def load_synthesized(config: ConfigDict, held_out: Sequence[Record]) -> Splits:
 
 def _marks(record: Record) -> list[tuple[str, str]]:
     """What a synthesized record may not share with a held-out one."""
-    gold = [record.paragraphs[p] for p, _ in record.supporting]
+    gold = [record.paragraphs[p] for p in record.gold]
     marks = [("question", _bare(record.question)), ("seed", record.seed)]
     marks += [("gold paragraph", _bare(p.title or p.text)) for p in gold]
     return [(part, key) for part, key in marks if key]

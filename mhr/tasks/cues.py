@@ -7,8 +7,8 @@ word, and depend on the set of paragraphs but not on their order.
 import collections
 
 from mhr.data.records import Answer, Record, SentenceId
-from mhr.data.synthesis.links import Titles
 from mhr.data.text import holds_answer
+from mhr.data.titles import Titles
 
 CUES = ("answer", "link", "target", "opening")
 """A sentence is an `answer` if it holds the answer. Where one of two paragraphs holds it and one

@@ -37,6 +37,10 @@ class Layout(abc.ABC):
         self.sentences = list(filter(None, self.sentences))
         if rng:
             rng.shuffle(self.sentences)
+        answers = [Answer(answer.text) for answer in record.answers]
+        self._places = [
+            (holds_answer(p.text, answers), p.title, p.sentences) for p in record.paragraphs
+        ]
         self._cues = find_cues(record) if config.nene.cues else {}
 
     @abc.abstractmethod
@@ -62,14 +66,7 @@ class Layout(abc.ABC):
 
     def _canonical(self, selected: Collection[SentenceId]) -> list[SentenceId]:
         """An order that depends on the texts alone, with the answer's paragraph last."""
-        answers = [Answer(answer.text) for answer in self.record.answers]
-
-        def place(p: int) -> tuple[bool, str, tuple[str, ...]]:
-            paragraph = self.record.paragraphs[p]
-            return holds_answer(paragraph.text, answers), paragraph.title, paragraph.sentences
-
-        places = {p: place(p) for p in {p for p, _ in selected}}
-        return sorted(selected, key=lambda sentence: (places[sentence[0]], sentence))
+        return sorted(selected, key=lambda sentence: (self._places[sentence[0]], sentence))
 
     def _text(self, sentence: SentenceId) -> str:
         return self.record.paragraphs[sentence[0]].sentences[sentence[1]]

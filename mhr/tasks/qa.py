@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mhr.configs.base import SETTINGS
-from mhr.data.contexts import covered
+from mhr.data.contexts import RETRIEVING, covered
 from mhr.data.records import Paragraph, Record
 from mhr.errors import UserError
 from mhr.metrics.answers import join_answers, split_answers
@@ -108,7 +108,7 @@ class QA(Task):
             row |= {name: split_answers(said[q]) for name, q in probe.items()}
             if len(own) > 1:
                 row |= {"hops": [_row(hop, said[hop]) for hop in own], "chain": chain[-1]}
-            if context in ("pseudo_gold", "retrieved"):
+            if context in RETRIEVING:
                 row["covered"] = covered(record)
             rows.append(row)
         return rows

@@ -1,21 +1,28 @@
 """metrics.jsonl and TensorBoard's events."""
 
 import collections
-import itertools
 import json
 import math
+import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
 
 from mhr import runtime
 from mhr.data import files
 from mhr.runs import RunFolder
+
+# tensorboardX imports PyTorch if it can, only to name a type: a second, and 200 MB.
+_torch = sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+try:
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.proto.summary_pb2 import Summary
+finally:
+    if _torch is None:
+        del sys.modules["torch"]
 
 PEAK_FLOPS = {
     "H100": 989e12,
@@ -75,17 +82,13 @@ class Journal:
     def __init__(self, run: RunFolder, step: int) -> None:
         self._path, self._events = run.metrics, None
         if runtime.is_leader():
-            self._rows = list(itertools.takewhile(lambda row: row["step"] <= step, self._read()))
+            self._rows = [row for row in run.log() if row["step"] <= step]
             files.write_jsonl(self._path, self._rows)
             run.tensorboard.mkdir(exist_ok=True)
             # Not a SummaryWriter: its thread dies on a full disk, and the next write hangs.
             self._events = EventsWriter(str(run.tensorboard / "events"), f".{step}")
             restart = SessionLog(status=SessionLog.START)  # TensorBoard drops the later steps.
             self._events.write_event(Event(step=step + 1, session_log=restart))
-
-    def _read(self) -> Iterator[dict[str, Any]]:
-        text = self._path.read_text() if self._path.exists() else ""
-        return map(json.loads, text.split("\n")[:-1])  # A kill can leave half a last line.
 
     def write(self, row: dict[str, Any]) -> None:
         if self._events is None:

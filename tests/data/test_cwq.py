@@ -1,11 +1,13 @@
 import json
 import re
 
+import pandas
 import pytest
 
 from mhr.configs.base import get_config
 from mhr.data import cwq, files, sparql
 from mhr.data.records import Answer
+from mhr.data.sources import load_records
 from mhr.errors import UserError
 from tests.data.test_sparql import parses
 
@@ -118,6 +120,12 @@ def test_null_answers_and_the_hubs_columns(read):
     assert record.answers == (Answer("steel"), Answer("Benin"), Answer("Mali", ("ML", "MLI")))
 
 
+def test_a_table_gives_the_records_of_its_json(read, tmp_path):
+    pandas.DataFrame([CONJUNCTION, COMPOSITION]).to_csv(tmp_path / "cwq.csv", index=False)
+    expected, _ = read(CONJUNCTION, COMPOSITION)
+    assert load_records(tmp_path / "cwq.csv", get_config(), "eval") == expected
+
+
 def test_a_names_file_adds_names(read, tmp_path):
     names = tmp_path / "names.tsv"
     names.write_bytes("\ufeff/m/0song\tÑ Song\r\n\r\nm.0mali\tOther\r\n".encode())
@@ -155,7 +163,7 @@ def test_each_record_left_out_has_a_reason(read, change, reason):
     [{"sparql": None}, {"compositionality_type": "x"}, {"answers": ["Mali"]}, {"answers": [{}]}],
 )
 def test_a_malformed_record_is_named(read, change):
-    with pytest.raises(UserError, match=rf"cwq\.json, record 2: field '{next(iter(change))}'"):
+    with pytest.raises(UserError, match=rf"cwq\.json, record 2, field '{next(iter(change))}'"):
         read(COMPOSITION, CONJUNCTION | change)
 
 

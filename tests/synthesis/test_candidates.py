@@ -13,6 +13,7 @@ from mhr.data.synthesis.candidates import Candidates, answers
 from mhr.data.synthesis.documents import MAX_CHARACTERS, Documents, Excluded
 from mhr.data.synthesis.duplicates import Asked
 from mhr.data.synthesis.spans import spans
+from mhr.data.titles import Titles
 from mhr.data.world import build_world
 from mhr.errors import UserError
 
@@ -69,7 +70,7 @@ def test_spans(sentence, expected):
 def test_mentions(text, expected):
     titles = ["Heat (film)", "Heat (band)", "Paris", "New York", "New York City", "It", "1999", ""]
     titles += ["Tom &amp; Jerry", "The Who Else", "Own (song)", "Own (album)", "photosynthesis"]
-    assert list(links.Titles(titles).mentioned(Paragraph("Own (song)", (text,)))) == expected
+    assert list(Titles(titles).mentioned(Paragraph("Own (song)", (text,)))) == expected
 
 
 def test_the_worlds_links_are_its_graphs_edges():

@@ -3,8 +3,8 @@
 import functools
 import hashlib
 import json
+import logging
 import mmap
-import os
 import shutil
 from array import array
 from collections.abc import Callable, Iterable, Mapping
@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from absl import logging
 from filelock import FileLock
 
-from mhr.data import fields
+from mhr.data import fields, files
 from mhr.data.records import Paragraph
 from mhr.errors import RunError, UserError
 
 FORMAT = 1  # Raise this when the files or the terms change, and old indexes are built anew.
 SHARD_SIZE = 1 << 16  # Passages indexed or scored at a time, which bounds the memory for both.
+
+_log = logging.getLogger(__name__)
 
 
 def digest(*parts: Any) -> str:
@@ -35,8 +36,7 @@ def version(path: Path) -> tuple[int, int]:
 
 def index_folder(source: Path, root: str) -> Path:
     """The folder for what is derived from this version of a file. Older versions are removed."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mhr" / "retrieval"
-    base = Path(root or cache).expanduser()
+    base = Path(root).expanduser() if root else files.cache_folder("retrieval")
     home = base / f"{source.name}-{digest(str(source.resolve()))}"
     folder = home / f"version-{digest(FORMAT, version(source))}"
     if not folder.is_dir():
@@ -86,9 +86,7 @@ def build_shards(
 
     def write(start: int, shard: Path) -> None:
         end = min(start + SHARD_SIZE, len(passages))
-        logging.info(
-            "Indexing passages %d to %d of %d in %s", start + 1, end, len(passages), folder
-        )
+        _log.info("Indexing passages %d to %d of %d in %s", start + 1, end, len(passages), folder)
         save_arrays(shard, encode([passages[i] for i in range(start, end)]))
 
     starts = range(0, len(passages), SHARD_SIZE)

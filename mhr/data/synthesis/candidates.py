@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from mhr.data.english import FUNCTION_WORDS
 from mhr.data.records import Answer, Paragraph, Record, SentenceId
 from mhr.data.synthesis.documents import Documents
-from mhr.data.synthesis.links import Titles, find_links, split_title
-from mhr.data.synthesis.spans import FUNCTION_WORDS, spans
+from mhr.data.synthesis.links import find_links
+from mhr.data.synthesis.spans import spans
 from mhr.data.text import paragraph_holds, words
+from mhr.data.titles import Titles, split_title
 
 MAX_ANSWERS = 4
 """For one link."""

@@ -166,8 +166,8 @@ def _paragraph(title: str, text: str) -> Paragraph:
 
 def _gold(record: Record) -> list[Paragraph]:
     """Where the labels name fewer than two paragraphs, any of the record's may be gold."""
-    gold = {p for p, _ in record.supporting} | {p for hop in record.hops for p in hop.evidence}
-    return [each for p, each in enumerate(record.paragraphs) if p in gold or len(gold) < 2]
+    gold = [record.paragraphs[p] for p in record.gold]
+    return gold if len(gold) >= 2 else list(record.paragraphs)
 
 
 def _cited_titles(path: str) -> Iterator[str]:

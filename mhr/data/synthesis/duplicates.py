@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from mhr.data.synthesis.spans import FUNCTION_WORDS, QUESTION_WORDS
+from mhr.data.english import FUNCTION_WORDS, QUESTION_WORDS
 from mhr.data.text import normalize_answer, words
 
 SIMILARITY = 0.8

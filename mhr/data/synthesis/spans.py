@@ -4,23 +4,9 @@ from collections.abc import Iterator
 
 import regex
 
-MAX_NAME_WORDS = 8
+from mhr.data.english import FUNCTION_WORDS, PREPOSITIONS
 
-_PREPOSITIONS = (
-    "about above according across after against along alongside amid among around as at before "
-    "behind below beside besides between beyond by despite due during except for from in inside "
-    "into like near of off on outside over prior since through throughout to toward towards under "
-    "unlike until upon via with within without"
-)
-_OTHERS = (
-    "a an the this that these those each every all any both some such several many much most more "
-    "few other others another no not one two three four five first second last next i you he she "
-    "it we they me him her us them my your his its our their there here and or but nor so yet if "
-    "because although though while whereas however also thus then later now today once still "
-    "together meanwhile is are was were be been being has have had do does did s"
-)
-QUESTION_WORDS = frozenset(("who", "whom", "whose", "what", "which", "when", "where", "why", "how"))
-FUNCTION_WORDS = frozenset(f"{_PREPOSITIONS} {_OTHERS}".split()) | QUESTION_WORDS
+MAX_NAME_WORDS = 8
 
 _MONTH = "(?:January|February|March|April|May|June|July|August|September|October|November|December)"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
@@ -34,7 +20,7 @@ _SPAN = regex.compile(
 )
 _NO_NAME = regex.compile(rf"{_MONTH}|\w\.?")
 _OPENING_WORD = regex.compile(
-    rf"\w+(?:ed|ing|ly)\b|\S+ (?:{'|'.join(_PREPOSITIONS.split())}|an?|the)\b"
+    rf"\w+(?:ed|ing|ly)\b|\S+ (?:{'|'.join(PREPOSITIONS.split())}|an?|the)\b"
 )
 
 

@@ -8,9 +8,7 @@ class Relation:
     statements: tuple[str, ...]  # Of the subject, then the objects.
     questions: tuple[str, ...]
     descriptions: tuple[str, ...] = ()  # Of an object, without an article.
-    predicates: tuple[
-        str, ...
-    ] = ()  # Of a subject; an object, or "first", or "before 1900" follows.
+    predicates: tuple[str, ...] = ()  # Of a subject. An object, "first" or "before 1900" follows.
 
 
 RELATIONS = {

@@ -89,7 +89,7 @@ def load(workdirs: Sequence[str]) -> tuple[list[Training], list[Evaluation]]:
         config = flatten(run.read().config) if run.exists() else {}
         config = {key: value for key, value in config.items() if not key.startswith(_NO_BEARING)}
         config = _without_unread(config)
-        log = _read_log(run)
+        log = run.log()
         if config and log:
             trainings.append(Training(run, config, log))
         own = [_evaluation(run, path, config, log) for path in _results(run)]
@@ -135,14 +135,6 @@ def _without_unread(config: dict[str, Any]) -> dict[str, Any]:
 def _results(run: RunFolder) -> list[epath.Path]:
     folders = sorted(run.evaluations.iterdir()) if run.evaluations.is_dir() else []
     return [f / "metrics.json" for f in folders if f.is_dir() and (f / "metrics.json").exists()]
-
-
-def _read_log(run: RunFolder) -> list[dict[str, Any]]:
-    try:
-        text = run.metrics.read_text() if run.metrics.exists() else ""
-        return list(map(json.loads, text.split("\n")[:-1]))  # The last line may be half written.
-    except ValueError as error:
-        raise UserError(f"{run.metrics} is damaged: {error}") from error
 
 
 def _evaluation(
