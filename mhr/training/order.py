@@ -59,7 +59,7 @@ class Order:
         costs = np.array([example.flops(self._arch) for example in tokenized])
         updates: list[list[TokenExample]] = [[] for _ in range(start, end)]
         totals = np.zeros(len(updates))
-        for hand in np.argsort(-costs, kind="stable").reshape(self._batch_size, -1):
+        for hand in np.argsort(-costs, kind="stable").reshape(self._batch_size, -1).tolist():
             for update, index in zip(np.argsort(totals, kind="stable"), hand, strict=True):
                 updates[update].append(tokenized[index])
                 totals[update] += costs[index]

@@ -93,7 +93,7 @@ class Encoder:
         vectors = []
         for start in range(0, len(order), _BATCH):
             batch = self._tokenizer(
-                [inputs[i] for i in order[start : start + _BATCH]],
+                [inputs[i] for i in order[start : start + _BATCH].tolist()],
                 padding=True,
                 truncation=True,
                 max_length=MAX_TOKENS,
