@@ -17,7 +17,7 @@ from pathlib import Path
 
 from speed import as_flags, write_apart
 
-from mhr.data.files import read_rows, write_jsonl
+from mhr.data.files import read_rows, write_json, write_jsonl
 
 TRAIN, DEV = 9_045, 7_405  # A tenth of HotpotQA's training set, and its dev set.
 SCALES = (1, 10)
@@ -91,9 +91,11 @@ def report(rows, folder):
     mhr("", "train", f"--workdir={folder}/run", *as_flags("nene", keys | {"train.batch_size": 2}))
     (file,) = folder.glob("run/eval/*/predictions.jsonl")
     real = [row for _, row in read_rows(file)]
+    ((_, scores),) = read_rows(file.with_name("metrics.json"))
     for count in (DEV * scale for scale in SCALES):
         own = ({"id": str(n), "group": str(n)} for n in range(count))
         write_jsonl(file, (real[n % len(real)] | ids for n, ids in enumerate(own)))
+        write_json(file.with_name("metrics.json"), scores | {"count": count})
         mhr(f"report, {count:,}", "report", folder / "run", f"--output={folder}/report")
 
 
