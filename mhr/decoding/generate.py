@@ -180,7 +180,8 @@ class Generator:
     def _slot_count(self, requests: int, beams: int, length: int) -> int:
         """Enough rows to pay for reading the weights, within a budget for keys and values."""
         arch, shards = self.arch, batch_shards(self.mesh)
-        rows, budget = (min(48 * beams, 96), 10**8) if on_cpu() else (512, 2**32)
+        read = int(arch.flops(0, 1, (0, 0, 0)))  # As many as a step's bytes of bfloat16 weights.
+        rows, budget = (min(48 * beams, 96), max(read, 10**8)) if on_cpu() else (512, 2**32)
         per_token = 2 * arch.decoder_layers * arch.heads * arch.head_width
         fitting = budget // (length * per_token * jax.numpy.dtype(arch.dtype).itemsize)
         count = self._slots or shards * standard_size(max(min(rows // beams, fitting), 1), 1)

@@ -10,6 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mhr.models.backend import on_cpu, pinned
+from mhr.models.sharding import is_sharded
+
 IMPOSSIBLE = -1e9
 SAMPLE_FROM = 50  # Sampling draws from so many of the likeliest tokens.
 
@@ -50,6 +53,8 @@ def top_k(x: Array, k: int, block: int = 128) -> tuple[Array, Array]:
     rows, n = x.shape
     if n < 2 * k * block:
         return jax.lax.top_k(x, min(k, n))
+    if n % block and on_cpu() and not is_sharded():  # As with BART's vocabulary.
+        x = pinned(x)  # Fused into the padding, what makes it takes three times as long.
     blocks = jnp.pad(x, ((0, 0), (0, -n % block)), constant_values=-jnp.inf)
     blocks = blocks.reshape(rows, -1, block)
     best = jax.lax.top_k(blocks.max(-1), k)[1]

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ import safetensors
 import safetensors.numpy
 from etils import epath
 
-from mhr.errors import UserError
+from mhr.errors import RunError, UserError
 from mhr.models.architecture import Architecture, read_architecture
 from mhr.models.names import OUTPUT, OUTPUT_BIAS
 from mhr.models.seq2seq import Weights
@@ -182,8 +183,18 @@ def write_pretrained(
     (folder / "generation_config.json").write_text(json.dumps(decoding, indent=2))
     tokenizer = {"tokenizer_class": f"{kind}Tokenizer", "clean_up_tokenization_spaces": False}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer, indent=2))
-    tensors = safetensors.numpy.save(dict(weights), metadata={"format": "pt"})
-    (folder / _WEIGHT_FILES[0]).write_bytes(tensors)
+    _write_tensors(folder / _WEIGHT_FILES[0], dict(weights))
+
+
+def _write_tensors(file: epath.Path, weights: dict[str, np.ndarray]) -> None:
+    if "://" in str(file):  # Only as bytes, which takes two more copies of the weights.
+        file.write_bytes(safetensors.numpy.save(weights, {"format": "pt"}))
+        return
+    try:
+        safetensors.numpy.save_file(weights, str(file), {"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise RunError(f"cannot write {file}: {error}") from error
+    shutil.copymode(file.parent / "config.json", file)  # It is made for its owner alone.
 
 
 _LEAKY = (
