@@ -54,7 +54,7 @@ def top_k(x: Array, k: int, block: int = 128) -> tuple[Array, Array]:
     if n < 2 * k * block:
         return jax.lax.top_k(x, min(k, n))
     if n % block and on_cpu() and not is_sharded():  # As with BART's vocabulary.
-        x = pinned(x)  # Fused into the padding, what makes it takes three times as long.
+        x = pinned(x)  # Its last steps take three times as long if fused into the padding.
     blocks = jnp.pad(x, ((0, 0), (0, -n % block)), constant_values=-jnp.inf)
     blocks = blocks.reshape(rows, -1, block)
     best = jax.lax.top_k(blocks.max(-1), k)[1]

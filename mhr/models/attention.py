@@ -17,7 +17,8 @@ def attend(
     q: Array, k: Array, v: Array, mask: Array, bias: Array | None, dropout: Dropout, dtype: str
 ) -> Array:
     """Shapes: q [batch, heads, Q, d]; k, v [batch, heads, K, d]; mask [batch, Q or 1, K];
-    bias [heads, 1, K], or as `spread_bias` makes it."""
+    bias [heads, 1, K], or as `spread_bias` makes it. The softmax is in float32, since T5's logits
+    are not scaled."""
     if _by_head(q.shape[2], dtype):
         return attend_by_head(q, k, v, mask, bias, dropout)
     if dtype == "bfloat16" and q.shape[2] > FEW_QUERIES and on_recent_nvidia():
@@ -28,13 +29,8 @@ def attend(
     logits = matmul(q, k, dtype, transposed=True, logits=True)
     if bias is not None:
         logits += bias
-    return matmul(dropout(softmax(logits, mask[:, None])), v, dtype)
-
-
-def softmax(logits: Array, mask: Array) -> Array:
-    """In float32, since T5's logits are not scaled."""
-    logits = jnp.where(mask, logits, MASKED)
-    return jax.nn.softmax(logits.reshape(-1, logits.shape[-1])).reshape(logits.shape)
+    weights = jax.nn.softmax(jnp.where(mask[:, None], logits, MASKED))
+    return matmul(dropout(weights), v, dtype)
 
 
 def _by_head(queries: int, dtype: str) -> bool:

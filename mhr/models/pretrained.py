@@ -1,5 +1,6 @@
 """Models in Hugging Face's layout: a hub name or a folder in, and a folder out."""
 
+import contextlib
 import functools
 import json
 import shutil
@@ -194,7 +195,8 @@ def _write_tensors(file: epath.Path, weights: dict[str, np.ndarray]) -> None:
         safetensors.numpy.save_file(weights, str(file), {"format": "pt"})
     except safetensors.SafetensorError as error:
         raise RunError(f"cannot write {file}: {error}") from error
-    shutil.copymode(file.parent / "config.json", file)  # It is made for its owner alone.
+    with contextlib.suppress(OSError):  # It is made for its owner alone. Some mounts have no modes.
+        shutil.copymode(file.parent / "config.json", file)
 
 
 _LEAKY = (

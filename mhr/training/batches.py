@@ -31,8 +31,8 @@ class Shape(NamedTuple):
         )
 
     def grown_for(self, example: TokenExample, shards: int) -> "Shape":
-        """A shape for a rare long example. It grows by doubling, so that there are few; but on a
-        CPU, where a long row's padding soon costs more than compiling, its length by less."""
+        """A shape for a rare long example. It doubles, so that there are few. On a CPU a long row
+        grows by less, as its padding soon costs more than compiling."""
         shape, longest = self._replace(groups=shards, rows=1), max(map(len, example.windows))
         while longest > shape.length:
             finely = on_cpu() and longest > 512

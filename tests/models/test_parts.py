@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mhr.models.attention import attend, relative_buckets, spread_bias, toeplitz
+from mhr.models.backend import put_rows
 from mhr.models.cpu_attention import attend_by_head, band_height
 from mhr.models.dropout import Dropout
 from mhr.models.packing import fit, standard_size
@@ -107,3 +108,10 @@ def test_attention_by_head_takes_many_rows_in_parts(rows):
 
     pairs = zip(gradients(attend_by_head), gradients(attend, "float32"), strict=True)
     assert max(relative_error(*pair) for pair in pairs) < 0.02
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_rows_are_put_in_their_places_or_skipped(dtype):
+    new = jnp.array([[1, 2], [3, 4], [5, 6]], dtype)
+    filled = jax.jit(put_rows)(jnp.zeros((4, 2), dtype), jnp.array([2, 0, 4]), new)
+    assert filled.tolist() == [[3, 4], [0, 0], [1, 2], [0, 0]]

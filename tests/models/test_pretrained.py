@@ -96,3 +96,7 @@ def test_missing_and_misshapen_weights_are_named(bart):
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
     with pytest.raises(UserError, match=f"lack {name}"):
         load(folder)
+
+
+def test_written_weights_are_as_readable_as_their_config(tiny):
+    assert len({file.stat().st_mode for file in Path(tiny["t5"]).iterdir()}) == 1
