@@ -10,6 +10,8 @@ from mhr.models.seq2seq import weight_specs
 
 CPU_TOKENS = 3200
 """On a CPU a larger micro-batch is no faster."""
+LANE_TOKENS = 2 * CPU_TOKENS
+"""A micro-batch that one huge example has grown past this does not run beside another."""
 STATE_BYTES = 4 + 8 + 8 + 2
 """A weight, AdamW's two moments, a gradient and its running sum, and the rounded copy."""
 

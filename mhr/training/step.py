@@ -22,6 +22,7 @@ from mhr.models.sharding import to_devices
 from mhr.tasks.losses import Batch
 from mhr.tasks.task import Task
 from mhr.training.feed import Update
+from mhr.training.memory import LANE_TOKENS
 from mhr.training.optimizers import make_optimizer
 
 
@@ -73,7 +74,9 @@ class Step:
             key = np.uint32(zlib.crc32(f"{self._config.seed} {step} {index}".encode()))
             return self.gradients(weights, batches[index], update.counts, key)
 
-        parts = lanes.in_order(part, range(len(batches)), self._mesh)
+        indexes, largest = range(len(batches)), max(b.source.tokens.size for b in batches)
+        alone = largest > LANE_TOKENS
+        parts = map(part, indexes) if alone else lanes.in_order(part, indexes, self._mesh)
         total = next(parts)
         for _ in batches[1:]:  # Waiting keeps the live gradients at the sum and one for each lane.
             total = jax.block_until_ready(self._add(total, next(parts)))
