@@ -15,7 +15,7 @@ def prompts_of(records, **options):
 def test_top_k_is_exact():
     x = np.random.default_rng(0).normal(size=(3, 5000)).astype(np.float32)
     x[0, 10:18] += 10  # All in one block.
-    np.testing.assert_array_equal(top_k(x, 8)[1], jax.lax.top_k(x, 8)[1])
+    np.testing.assert_array_equal(jax.jit(top_k, static_argnums=1)(x, 8)[1], jax.lax.top_k(x, 8)[1])
 
 
 def test_rare_sizes_share_a_shape():
