@@ -82,12 +82,13 @@ def _keep(record: Record, order: Sequence[int]) -> Record:
 
 
 def _gold(record: Record, needed_by: str) -> list[int]:
-    if record.paragraphs and not record.gold:
+    gold = record.gold
+    if record.paragraphs and not gold:
         raise UserError(
             f"{needed_by} needs supporting facts, and record {record.id} has none. "
             "data.context=all takes the paragraphs as they are."
         )
-    return record.gold
+    return gold
 
 
 def _gold_sentences(record: Record) -> Record:

@@ -89,8 +89,9 @@ def _check(values: dict[str, Any], where: str) -> dict[str, Any]:
     """The fields that are used, with mojibake mended and `answers` as (id, Answer) pairs."""
     row = fields.Row(where, values, {})
     checked = {field: row.get(field.lower(), _text) for field in _FIELDS}
-    for field in (field for field in _FIELDS if not checked[field]):
-        raise row.missing(field.lower())
+    for field, text in checked.items():
+        if not text:
+            raise row.missing(field.lower())
     if checked["compositionality_type"] not in TYPES:
         raise row.error("compositionality_type", f"it should be one of {', '.join(TYPES)}")
     answers, bridge = row.get("answers", _answers), row.get("composition_answer", _text)

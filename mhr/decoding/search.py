@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mhr.models.backend import on_cpu, pinned
-from mhr.models.sharding import is_sharded
+from mhr.models.backend import on_one_cpu, pinned
 
 IMPOSSIBLE = -1e9
 SAMPLE_FROM = 50  # Sampling draws from so many of the likeliest tokens.
@@ -53,7 +52,7 @@ def top_k(x: Array, k: int, block: int = 128) -> tuple[Array, Array]:
     rows, n = x.shape
     if n < 2 * k * block:
         return jax.lax.top_k(x, min(k, n))
-    if n % block and on_cpu() and not is_sharded():  # As with BART's vocabulary.
+    if n % block and on_one_cpu():  # As with BART's vocabulary.
         x = pinned(x)  # Its last steps take three times as long if fused into the padding.
     blocks = jnp.pad(x, ((0, 0), (0, -n % block)), constant_values=-jnp.inf)
     blocks = blocks.reshape(rows, -1, block)

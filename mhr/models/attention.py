@@ -5,10 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mhr.models.backend import MASKED, matmul, on_cpu, on_recent_nvidia
+from mhr.models.backend import MASKED, matmul, on_one_cpu, on_recent_nvidia
 from mhr.models.cpu_attention import attend_by_head, band_height
 from mhr.models.dropout import Dropout
-from mhr.models.sharding import is_sharded
 
 FEW_QUERIES = 16  # As in a decoding step, where a loop over the heads would not pay.
 
@@ -35,7 +34,7 @@ def attend(
 
 def _by_head(queries: int, dtype: str) -> bool:
     """Not on several devices: XLA can deadlock on a collective in a loop."""
-    return dtype == "bfloat16" and queries > FEW_QUERIES and on_cpu() and not is_sharded()
+    return dtype == "bfloat16" and queries > FEW_QUERIES and on_one_cpu()
 
 
 def relative_buckets(offsets: np.ndarray, buckets: int, reach: int, causal: bool) -> np.ndarray:

@@ -21,6 +21,11 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu" and not _pretending.get()
 
 
+def on_one_cpu() -> bool:
+    """Whether the code being traced will run on one CPU device, where layouts can be fixed."""
+    return on_cpu() and not is_sharded()
+
+
 def on_recent_nvidia() -> bool:
     """Whether the GPU multiplies bfloat16, as the A100 and all later ones do."""
     device = jax.devices()[0]
@@ -79,7 +84,7 @@ def outer(a: Array, b: Array) -> Array:
     """`a.mT @ b`. On a CPU, XLA would fold the transpose into the product and fall back to float32
     at half the rate, so whichever side is cheaper to move is laid out anew."""
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    if not on_cpu() or is_sharded():
+    if not on_one_cpu():
         return dot(a.mT, b)
     if a.size <= b.size + 2 * a.size // a.shape[-2] * b.shape[-1]:
         return dot(pinned(a.mT), b)
@@ -98,7 +103,7 @@ def update(write: Callable[[Array, Array], Array], old: Array, new: Array) -> Ar
 def put_rows(old: Array, places: Array, new: Array) -> Array:
     """`old.at[places].set(new)`, where places that are out of range come last and are skipped.
     For a scatter of bfloat16, a CPU would copy all of `old` twice."""
-    if not on_cpu() or is_sharded() or old.dtype != jnp.bfloat16:
+    if not on_one_cpu() or old.dtype != jnp.bfloat16:
         return old.at[places].set(new.astype(old.dtype), mode="drop")
 
     def put(row: Array, old: Array) -> Array:
