@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from mhr.kernels.dropout import Dropout
 from mhr.kernels.pattern import AttentionPattern
 from mhr.kernels.reference import DenseAttention, Kernels, einsum
 from mhr.kernels.tuning import CPU, Tuning
+
+T = TypeVar("T")
 
 FEW_QUERIES = 16  # For so few, a loop over the heads does not pay.
 
@@ -48,6 +50,16 @@ class ShardedCpuKernels(Kernels):
         if arrays[0].dtype != jnp.bfloat16:
             return function(*arrays)
         return function(*(x.view(jnp.uint16) for x in arrays)).view(jnp.bfloat16)
+
+    @property
+    def remat_options(self) -> dict[str, Any]:
+        """This pass drops every barrier before the work is scheduled, so that XLA could recompute
+        all the blocks at once."""
+        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
+    def gradients_together(self, arrays: T) -> T:
+        """XLA leaves the weights' gradients to the end, and keeps every block's states for them."""
+        return jax.lax.optimization_barrier(arrays)
 
     def recompute(self, function: Callable[..., Array]) -> Callable[..., Array]:
         return jax.checkpoint(function)

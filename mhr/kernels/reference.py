@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,9 @@ from mhr.kernels.tuning import ACCELERATOR, Tuning
 
 FUSE_FROM_ROWS = 2048
 """Joining the weights of several projections copies them, which pays only for so many tokens."""
+
+
+T = TypeVar("T")
 
 
 class DenseAttention(NamedTuple):
@@ -136,6 +139,16 @@ class Kernels:
     def materialize(self, x: Array) -> Array:
         """`x`, with a hint that it is better written out than fused into what reads it."""
         return x
+
+    @property
+    def remat_options(self) -> dict[str, Any]:
+        """What XLA must be told to compile a program that rematerializes its blocks."""
+        return {}
+
+    def gradients_together(self, arrays: T) -> T:
+        """`arrays`, with a hint that the backward pass should find all their gradients before it
+        goes on with any."""
+        return arrays
 
     def recompute(self, function: Callable[..., Array]) -> Callable[..., Array]:
         """For a cheap elementwise function, whose steps the backward pass need not keep."""

@@ -83,6 +83,8 @@ class Stack(nnx.Module):
         prepared = None if across is None else self.kernels.prepare_attention(across)
         x = self.before_blocks(embedded, rows.positions, dropout)
         for index, (block, within) in enumerate(zip(self.blocks, by_block, strict=True)):
+            if self.remat:
+                block, x, source = self.kernels.gradients_together((block, x, source))
             x = run(block, x, within, source, prepared, dropout.fork(index))
         return self.after_blocks(x, dropout)
 

@@ -59,13 +59,16 @@ class TrainStep:
         # a buffer for the sum and one for each lane, however far ahead of the devices the host is.
         self._spare: collections.deque[Gradients] = collections.deque()
         self._new_buffer = jax.jit(self._zero_gradients, out_shardings=placed)
-        self.gradients = jax.jit(
+        compile_gradients = functools.partial(
+            jax.jit,
             self._gradients,
             static_argnums=0,
             donate_argnums=1,
             keep_unused=True,
             out_shardings=placed,
         )
+        self._keeping = compile_gradients()
+        self._recomputing = compile_gradients(compiler_options=budget.kernels.remat_options)
         self.add = jax.jit(_add_gradients, donate_argnums=(0, 1), out_shardings=(placed, placed))
         updated = shardings(_without_base(state))
         self.apply = jax.jit(
@@ -104,7 +107,8 @@ class TrainStep:
             key = np.uint32(zlib.crc32(f"{self._config.seed} {step} {index}".encode()))
             with jax.set_mesh(self._mesh):
                 remat = self.budget.remat_for(shape)
-                return self.gradients(remat, self._buffer(), weights, batch, counts, key)
+                program = self._recomputing if remat else self._keeping
+                return program(remat, self._buffer(), weights, batch, counts, key)
 
         lanes = min(self.budget.lanes_for(shape) for shape, _ in batches)
         parts = map_in_order(of_micro_batch, range(len(batches)), lanes)
@@ -124,9 +128,10 @@ class TrainStep:
         )
         counts = np.ones(len(self._task.terms), np.float32)
         arguments = sums, self._state.all_weights, batch, counts
+        program = self._recomputing if self.budget.remat else self._keeping
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return {
-                "gradients": self.gradients.trace(self.budget.remat, *arguments, np.uint32(0)),
+                "gradients": program.trace(self.budget.remat, *arguments, np.uint32(0)),
                 "optimizer_update": self.apply.trace(_without_base(self._state), sums, scalar),
             }
 

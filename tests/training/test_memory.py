@@ -10,6 +10,7 @@ from mhr.data.records import Paragraph
 from mhr.errors import UserError
 from mhr.input.planning import BatchShape
 from mhr.models.pretrained import Pretrained
+from mhr.models.untrained import SIZES, write_untrained
 from mhr.runtime.memory import host_bytes
 from mhr.tasks.catalog import make_task
 from mhr.training import setup
@@ -44,21 +45,37 @@ def test_the_estimate_is_above_xlas_count_but_not_far(tiny, remat):
     assert counted < activation_bytes(bench.spec, bench.kernels, shape, 1, remat) < 4 * counted
 
 
+def test_recomputing_a_deep_model_saves_the_memory_that_is_estimated(tmp_path):
+    """With two layers, a compiler that keeps them all alive at once would pass."""
+    deep = SIZES["t5-tiny"] | {"num_layers": 12, "num_decoder_layers": 1, "d_ff": 512}
+    write_untrained(tmp_path, deep, ["some words"])
+    bench, shape = (
+        Bench(str(tmp_path), overrides={"train.remat": True}),
+        BatchShape(1, 16, 256, 16, 1),
+    )
+    compiled = bench.step.trace(shape)["gradients"].lower().compile()
+    estimate = activation_bytes(bench.spec, bench.kernels, shape, 1, "full")
+    assert compiled.memory_analysis().temp_size_in_bytes < estimate
+
+
 def test_a_long_example_is_recomputed_or_else_refused_at_once(tiny, world, monkeypatch):
     monkeypatch.setattr(setup, "device_bytes", lambda: 2**29)
     task, model = make_task(load_config("nene")), Pretrained(tiny["t5"]).description
 
-    def with_a_record_of(sentences):
-        paragraphs = (*world[0].paragraphs, Paragraph("Long", ("It goes on and on.",) * sentences))
+    def with_a_record_of(repeats):
+        paragraphs = (
+            *world[0].paragraphs,
+            Paragraph("Long", ("It goes on and on. " * repeats,) * 300),
+        )
         long = dataclasses.replace(world[0], id="long", paragraphs=paragraphs)
         return setup.TrainingSetup(task, model, [*world[1:], long], {})
 
-    made = with_a_record_of(300)
+    made = with_a_record_of(1)
     budget = made.train_step.budget
     assert budget.remat_for(made.shape) is None
     assert budget.remat_for(BatchShape(1, 2, 4096, 64, 1)) == "full"
     with pytest.raises(UserError, match=r"example long has [\d,]+ tokens, too many .* 0.5 GB"):
-        with_a_record_of(20_000)
+        with_a_record_of(70)
 
 
 FRAGMENTING = """
