@@ -51,6 +51,7 @@ ROWS = {
 }
 SETUP = ("data", "model", "dtype", "epochs", "scale", "distractors", "accelerator")
 CHECKPOINTS = 5
+PAPERS_LOSSES = {"nene.ranker": "generate", "nene.documents": True, "nene.order_loss": "hard"}
 TRIFLE = {
     "question": "Who?",
     "answer": "I",
@@ -126,6 +127,7 @@ def sides(flags, name, folder):
     keys |= {"model.name": flags.model, "train.batch_size": size, "train.epochs": flags.epochs}
     keys |= {"train.log_every": steps, "train.eval_every": 10**9, "checkpoint.every": 0}
     keys |= {"decode.max_new_tokens": 2, "model.dtype": flags.dtype}
+    default, keys = keys, keys | PAPERS_LOSSES
     joint = keys | {"nene.encoder": "joint"}
     job = {"model": flags.model, "batch_size": size, "steps": steps, "epochs": flags.epochs}
     job["dtype"] = flags.dtype
@@ -138,6 +140,8 @@ def sides(flags, name, folder):
     job |= {"accumulate": 1, "compile": False}
     accumulating = job | {"accumulate": 4 if flags.accelerator else size}
     yield "mhr", "mhr_train", job | {"flags": as_flags(config, keys)}
+    if config == "nene":  # It has no triplet and no D, so it is not held against the peer.
+        yield "mhr, head", "mhr_train", job | {"flags": as_flags(config, default)}
     if name == "nene_all":
         yield "mhr, joint", "mhr_train", job | {"flags": as_flags(config, joint)}
         yield "NENE in PyTorch, accumulating", "trainer", accumulating

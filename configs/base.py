@@ -41,6 +41,7 @@ CHOICES = {
     "qa.format": ("plain", "unifiedqa", "rag"),
     "qa.encoder": ("joint", "set"),
     "nene.encoder": ("joint", "set"),
+    "nene.ranker": ("generate", "head"),
     "nene.order_loss": ("none", "positive", "easy", "hard"),
     "nene.shuffle": ("paragraphs", "sentences"),
 }
@@ -49,6 +50,7 @@ RANGES = {
     "model.dropout": (0, 1),
     "model.max_target_length": (2, inf),
     "data.rules": (1, 3),
+    "retrieval.hops": (1, 9),
     "train.batch_size": (1, inf),
     "train.cycles": (1, inf),
     "train.label_smoothing": (0, 1),
@@ -106,6 +108,7 @@ def get_config() -> ConfigDict:
                 "results": "",
                 "depth": 100,
                 "passages": 4,
+                "hops": 2,
             },
             "train": {
                 "epochs": 2.0,
@@ -149,6 +152,7 @@ def get_config() -> ConfigDict:
                 "format": "plain",
                 "encoder": "joint",
                 "prompts": False,
+                "evidence": False,
                 "verbalizer": "",
                 "graph": "",
                 "swaps": 2,
@@ -156,9 +160,11 @@ def get_config() -> ConfigDict:
             },
             "nene": {
                 "encoder": "joint",
+                "ranker": "generate",
                 "alpha": 1.0,
                 "beta": 0.1,
                 "margin": 1.0,
+                "centred": False,
                 "order_loss": "hard",
                 "order_share": 1.0,
                 "documents": True,

@@ -1,4 +1,5 @@
-"""Multi-answer QA. `qa:paper` is Jiang et al.'s closed book, and `qa:rag` their oracle book."""
+"""Multi-answer QA. `qa:paper` is Jiang et al.'s closed book, and `qa:rag` their oracle book.
+`qa:evidence` also selects the sentences that support its answer."""
 
 from ml_collections import ConfigDict
 
@@ -7,7 +8,7 @@ from mhr.configs import base
 
 def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
-    base.choose(variant, "paper", "rag", "prompts")
+    base.choose(variant, "paper", "rag", "prompts", "evidence")
     config.train.epochs = 1.0
     if variant == "paper":
         config.model.name = "allenai/unifiedqa-t5-11b"
@@ -25,5 +26,8 @@ def get_config(variant: str = "") -> ConfigDict:
         config.train.update(epochs=10.0, batch_size=4, learning_rate=3e-5, schedule="linear")
         config.train.update(warmup=500.0, weight_decay=0.001, clip=0.1, label_smoothing=0.1)
         config.checkpoint.every = 2000
+    if variant == "evidence":
+        config.qa.evidence = True
+        config.data.context = "all"  # So that the head meets paragraphs that do not matter.
     config.qa.prompts = variant == "prompts"  # Table 5's model.
     return config

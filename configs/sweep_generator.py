@@ -2,9 +2,13 @@
 
 from typing import Any
 
-from mhr.configs.nene import get_config
+from ml_collections import ConfigDict
 
-__all__ = ["get_config", "get_sweep"]
+from mhr.configs import nene
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    return nene.get_config(variant or "generate")
 
 
 def get_sweep(variant: str = "") -> dict[str, Any]:

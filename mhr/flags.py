@@ -155,6 +155,12 @@ def _parsers() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
                 f"--{name}", required=name in required.split(), **_FLAGS[name]
             )
     parsers["predict"].add_argument("--task", required=True, choices=("qa", "qg", "text"))
+    parsers["predict"].add_argument(
+        "--format",
+        choices=("jsonl", "hotpotqa"),
+        default="jsonl",
+        help="a JSON line for each record, or HotpotQA's submission file",
+    )
     parsers["score"].add_argument("--task", required=True, choices=("qa", "qg"))
     parsers["compare"].add_argument("--task", choices=("qa", "qg"), help="with --references")
     for side in ("a", "b"):

@@ -62,12 +62,13 @@ class Bench:
         """On the devices. `shape` is a `BatchShape` without its views."""
         shards = batch_shards(self.mesh)
         maker = ShareMaker(self.task, self.tokenize, self.spec, self.kernels.tuning, shards)
-        update = maker.pack(self.tokenize(examples), BatchShape(*shape, views=8))
+        update = maker.pack(self.tokenize(examples), BatchShape(*shape, views=48))
         return HostShare.of(self.mesh, 0).to_devices(update, self.mesh)
 
     def gradients(self, examples, shape):
         """The gradients and each loss term."""
-        total = jax.device_get(self.step.accumulate(self.weights, self.update(examples, shape), 0))
+        update = self.update(examples, shape)
+        total = jax.device_get(self.step.accumulate(self.weights, update, 0))
         return jax.tree.map(lambda x: x.sum(0), total) if self.mesh.shape["data"] > 1 else total
 
     def generate(self, limit):

@@ -8,6 +8,7 @@ from etils import epath
 
 from mhr.commands.score import rows_to_score
 from mhr.data import files
+from mhr.data.contexts import gold_context
 from mhr.errors import UserError
 from mhr.metrics.compare import paired
 from mhr.storage.files import read_json
@@ -52,8 +53,11 @@ def compare(
 
     rows_a, rows_b = sides
     result = {"a": os.fspath(paths[0]), "b": os.fspath(paths[1]), "count": len(rows_a)}
-    if any(map(_is_of_generated_data, paths)):
-        result["generated"] = True
+    for side, scores in zip("ab", map(_kept_scores, paths), strict=True):
+        if scores.get("generated"):
+            result["generated"] = True
+        if given := gold_context(scores.get("settings", {}).get("data.context", "")):
+            result[f"{side}_given"] = given
     return result | {"scores": paired(task, rows_a, rows_b, meteor, with_scores=True)}
 
 
@@ -94,7 +98,7 @@ def _task_of(rows: list[dict[str, Any]], path: epath.Path) -> str:
     )
 
 
-def _is_of_generated_data(predictions: epath.Path) -> bool:
+def _kept_scores(predictions: epath.Path) -> dict[str, Any]:
+    """The metrics.json beside an evaluation's predictions. Any other file has none."""
     scores = predictions.parent / _SCORES
-    is_evaluation = predictions.name == _PREDICTIONS and scores.exists()
-    return is_evaluation and bool(read_json(scores).get("generated"))
+    return read_json(scores) if predictions.name == _PREDICTIONS and scores.exists() else {}

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from mhr import runtime
 from mhr.commands.outputs import protected_paths
 from mhr.commands.parts import Parts
+from mhr.commands.prediction_files import write_submission
 from mhr.config import override
 from mhr.data import fields, files
 from mhr.data.contexts import apply_context
@@ -31,6 +32,9 @@ from mhr.training.saved import Checkpointed, adapter_of
 REQUIRED = {"qa": Answerer.required, "qg": QuestionWriter.required}
 """What each `--task` needs of a record."""
 
+WRITERS = {"jsonl": files.write_jsonl, "hotpotqa": write_submission}
+"""How each `--format` is written."""
+
 CPU_CHUNK, ACCELERATOR_CHUNK = 1024, 2048
 """Records for each device between two saves. A device decodes some hundreds at once, and idles
 while a chunk's last ones finish; but a stop loses the chunk, and a laptop is slow."""
@@ -47,16 +51,22 @@ def predict(
     overrides: Mapping[str, Any] | None = None,
     chunk: int = 0,
     overwrite: bool = False,
+    format: str = "jsonl",
 ) -> dict[str, Any]:
     """Writes a JSON line for each record of `input`, in order. Gold labels are never read.
 
-    Rows are saved in `OUTPUT.parts` every `chunk` records, until all are there.
+    Rows are saved in `OUTPUT.parts` every `chunk` records, until all are there. With
+    `format="hotpotqa"` they then become the file that HotpotQA's official scorer takes.
     """
+    if format not in WRITERS or (format == "hotpotqa" and task != "qa"):
+        raise UserError(f"--format={format}: give jsonl, or hotpotqa with --task=qa")
     with failing_together("opening the task"):
         predictor = Predictor(task, model, step, overrides or {})
         inputs = protected_paths(predictor.config, output, input) + model_paths(predictor, output)
         file = OutputFile("predict", output, inputs, overwrite)
     runtime.on_leader(file.check)
+    if format == "hotpotqa" and not predictor.config.qa.evidence:
+        _log.warning("%s was not trained with qa.evidence, so it names no supporting facts", model)
     with failing_together("reading the input"):
         closed_book = (overrides or {}).get("data.context") == "none"
         records = _read_input(task, input, predictor.config, closed_book)
@@ -77,7 +87,7 @@ def predict(
             _log.info(
                 "%d of %d records are done, and saved in %s", done, len(records), parts.folder
             )
-    runtime.on_leader(lambda: _join(parts, file, len(records)))
+    runtime.on_leader(lambda: _join(parts, file, len(records), format))
     return {"count": len(records), "output": os.fspath(output)}
 
 
@@ -95,11 +105,11 @@ def _default_chunk() -> int:
     return each * jax.device_count()
 
 
-def _join(parts: Parts, file: OutputFile, count: int) -> None:
+def _join(parts: Parts, file: OutputFile, count: int, format: str) -> None:
     if (found := sum(1 for _ in parts)) != count:
         raise UserError(f"{parts.folder} holds {found} rows for {count} records: delete it")
     with file.staging() as staged:
-        files.write_jsonl(staged, parts)
+        WRITERS[format](staged, parts)
     parts.delete()
 
 

@@ -1,4 +1,4 @@
-"""The forms in which other systems give their predictions to `mhr score`."""
+"""The forms in which predictions come to `mhr score`, and HotpotQA's, in which they may leave."""
 
 import contextlib
 import itertools
@@ -8,10 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from etils import epath
+
 from mhr.data import fields, files, paths, tables
 from mhr.data.fields import Row
 from mhr.errors import UserError
 from mhr.metrics.answers import join_answers
+from mhr.storage.files import write_json
 from mhr.storage.paths import PathLike
 
 Facts = list[tuple[str, int]]
@@ -65,6 +68,14 @@ def read_predictions(path: PathLike, task: str, encoding: str) -> dict[str, Pred
         # To select nothing is to be wrong, not to go unscored.
         return {name: replace(p, selected=p.selected or []) for name, p in predictions.items()}
     return predictions
+
+
+def write_submission(path: PathLike, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Writes the rows of `mhr predict --task=qa` in HotpotQA's official form."""
+    answers, facts = {}, {}
+    for row in rows:
+        answers[row["id"]], facts[row["id"]] = row["prediction"], row.get("selected", [])
+    write_json(epath.Path(path), {"answer": answers, "sp": facts})
 
 
 def parse_facts(value: Any) -> Facts:

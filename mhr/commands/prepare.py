@@ -21,6 +21,7 @@ from mhr.storage.outputs import Outputs
 from mhr.storage.paths import PathLike
 from mhr.tasks.catalog import make_task
 from mhr.tasks.examples import Example
+from mhr.tasks.head import training as head_training
 from mhr.training.saved import open_model
 
 CHUNK = 1024
@@ -69,13 +70,22 @@ class _Tally:
                 for e in self._tokenize(chunk)
             ]
             for example in chunk:
+                lesson = head_training.as_text(example)
                 for target in example.targets:
-                    kind = example.kind if len(example.targets) == 1 else target.term
+                    kind = target.term if lesson or len(example.targets) > 1 else example.kind
                     self._kinds[kind] += 1
                     # Segments are encoded apart, and shown one to a line.
                     text = "\n".join(example.segments[index].text for index in target.attends)
                     row = {"id": example.id, "kind": kind, "input": text, "target": target.text}
                     yield row | ({"prefix": target.prefix} if target.prefix else {})
+                if lesson:
+                    self._kinds["rank"] += 1
+                    yield {
+                        "id": example.id,
+                        "kind": "rank",
+                        "input": lesson[0],
+                        "target": lesson[1],
+                    }
 
     def summary(self) -> dict[str, Any]:
         sources, targets, split, cut = np.array(self._sizes, int).reshape(-1, 4).T

@@ -12,6 +12,7 @@ from mhr import runtime
 from mhr.commands.inputs import configured_splits, input_paths, load_inputs
 from mhr.commands.stand_ins import load_stand_ins, verbalizations
 from mhr.data import files
+from mhr.data.contexts import gold_context
 from mhr.data.records import Record
 from mhr.data.sources import fingerprint
 from mhr.data.splits import Splits
@@ -49,7 +50,17 @@ def train(
         scores = {key: value for key, value in result.items() if isinstance(value, float)}
         evaluated = {f"eval_{key}": scores[key] for key in scores if config.data.eval}
         tracker.summarize({"best_step": result["step"]} | evaluated)
-    return result
+    return result | runtime.on_leader(lambda: _gain(run, result["step"]))
+
+
+def _gain(run: RunFolder, step: int) -> dict[str, Any]:
+    """The validation scores of the starting model and of a step, and whether the step is ahead."""
+    if (start := run.start_score()) is None:
+        return {}
+    if shortfall := run.shortfall(step):
+        _log.warning("%s Try a lower train.learning_rate, or more data.", shortfall)
+    scores = {"start_valid_score": start, "valid_score": run.progress(step)["score"]}
+    return scores | {"beat_start": not shortfall}
 
 
 def _score_best_step(
@@ -59,7 +70,9 @@ def _score_best_step(
     if not config.data.eval:
         _log.info("data.eval is not set, so there are only validation scores")
         score = run.progress(best.step)["score"]
-        return {"step": best.step, "valid_score": score, "data": splits.report}
+        given = gold_context(configs["valid"].data.context)
+        result = {"step": best.step, "valid_score": score, "data": splits.report}
+        return result | ({"given": given} if given else {})
 
     result = evaluate(configs["eval"], best, splits.eval, run.evaluations)
     rows = files.read_rows(epath.Path(result["folder"]) / "predictions.jsonl")

@@ -4,6 +4,7 @@ Every shuffle here is seeded by the record's id alone, so that runs with differe
 are scored on the same inputs.
 """
 
+import itertools
 import logging
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,9 +14,16 @@ from ml_collections import ConfigDict
 
 from mhr.configs.base import CONTEXTS, RETRIEVING
 from mhr.data import retrieval
-from mhr.data.records import Paragraph, Record
+from mhr.data.documents import split_paragraph
+from mhr.data.records import Paragraph, Record, SentenceId
 from mhr.data.text import paragraph_holds
 from mhr.errors import UserError
+
+_FROM_LABELS = {
+    "sentences": "gold sentences",
+    "paragraphs": "gold paragraphs",
+    "pseudo_gold": "passages chosen by the gold answers",
+}
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +50,7 @@ def apply_context(records: Sequence[Record], context: str, config: ConfigDict) -
     if context in RETRIEVING:
         _need_passages(records, context, config.retrieval)
         retrieve = _pseudo_gold if context == "pseudo_gold" else _retrieved
-        return retrieve(records, config.retrieval)
+        return retrieve(records, config)
     if not any(record.paragraphs for record in records):
         raise UserError(
             f"data.context={context} needs paragraphs, and these records have none. Use "
@@ -55,6 +63,33 @@ def apply_context(records: Sequence[Record], context: str, config: ConfigDict) -
         return _gold_where_marked(records)
     kept = [_keep(record, _gold(record, f"data.context={context}")) for record in records]
     return [_gold_sentences(record) for record in kept] if context == "sentences" else kept
+
+
+def with_more_passages(
+    records: Sequence[Record], evidence: Sequence[Iterable[SentenceId]], config: ConfigDict
+) -> list[Record]:
+    """The records with the passages of a further hop.
+
+    Each paragraph that holds some of a record's `evidence` makes a query, which adds its best
+    `retrieval.passages` that the record does not yet have.
+    """
+    pairs = zip(records, evidence, strict=True)
+    asked = [list(_next_hop_queries(*pair, config.retrieval)) for pair in pairs]
+    held = max((len(record.paragraphs) for record in records), default=0)
+    best = _best_passages(itertools.chain.from_iterable(asked), config, extra=held)
+    result = []
+    for record, queries in zip(records, asked, strict=True):
+        paragraphs, known = dict.fromkeys(record.paragraphs), set(record.paragraphs)
+        for query in queries:
+            new = (passage for passage in best[query] if passage not in known)
+            paragraphs |= dict.fromkeys(itertools.islice(new, config.retrieval.passages))
+        result.append(replace(record, paragraphs=tuple(paragraphs)))
+    return result
+
+
+def gold_context(context: str) -> str:
+    """What a context gives away of the labels, in words, or "" if it gives nothing away."""
+    return _FROM_LABELS.get(context, "")
 
 
 def covered(record: Record) -> bool:
@@ -182,13 +217,36 @@ def _need_passages(records: Sequence[Record], context: str, settings: ConfigDict
             raise UserError(f"data.context={context} needs questions; record {record.id} has none.")
 
 
-def _retrieved(records: Sequence[Record], settings: ConfigDict) -> list[Record]:
+def _retrieved(records: Sequence[Record], config: ConfigDict) -> list[Record]:
     """The best passages for the question alone. Its hops see the same ones."""
-    best = retrieval.best_passages((record.question for record in records), settings)
+    best = _best_passages((record.question for record in records), config)
     return [replace(_keep(r, ()), paragraphs=tuple(best[r.question])) for r in records]
 
 
-def _pseudo_gold(records: Sequence[Record], settings: ConfigDict) -> list[Record]:
+def _best_passages(
+    queries: Iterable[str], config: ConfigDict, extra: int = 0
+) -> dict[str, list[Paragraph]]:
+    """Under `qa.evidence` they are split into sentences, and have their sources."""
+    data, as_evidence = config.data, config.qa.evidence
+    best = retrieval.best_passages(queries, config.retrieval, data.encoding, extra, as_evidence)
+    if not as_evidence:
+        return best
+    return {
+        query: [split_paragraph(p.title, p.text, p.source, data.language) for p in passages]
+        for query, passages in best.items()
+    }
+
+
+def _next_hop_queries(
+    record: Record, evidence: Iterable[SentenceId], settings: ConfigDict
+) -> Iterator[str]:
+    for p, selected in itertools.groupby(sorted(evidence), lambda sentence: sentence[0]):
+        paragraph = record.paragraphs[p]
+        found = Paragraph(paragraph.title, tuple(paragraph.sentences[s] for _, s in selected))
+        yield retrieval.next_hop_query(record.question, found, settings)
+
+
+def _pseudo_gold(records: Sequence[Record], config: ConfigDict) -> list[Record]:
     """Jiang et al.'s oracle book: each hop's pair of passages in random order, hop after hop."""
     asked = [retrieval.hop_queries(record) for record in records]
     for record, queries in zip(records, asked, strict=True):
@@ -197,7 +255,8 @@ def _pseudo_gold(records: Sequence[Record], settings: ConfigDict) -> list[Record
                 f"data.context=pseudo_gold chooses passages by the answers, and record {record.id} "
                 "lacks some. data.context=retrieved needs none."
             )
-    pairs = retrieval.passage_pairs((query for queries in asked for query in queries), settings)
+    every_query = itertools.chain.from_iterable(asked)
+    pairs = retrieval.passage_pairs(every_query, config.retrieval, config.data.encoding)
     result = []
     for record, queries in zip(records, asked, strict=True):
         rng = random.Random(record.id)

@@ -1,7 +1,7 @@
 """The one record type that every reader returns and every task takes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 SentenceId = tuple[int, int]
 """A paragraph's index in the record, and a sentence's index in that paragraph."""
@@ -22,6 +22,8 @@ class Paragraph:
 
     title: str
     sentences: tuple[str, ...]
+    # Where a retrieved passage is, such as "wiki.tsv, line 3". It is no part of a fingerprint.
+    source: str = field(default="", repr=False, compare=False)
 
     @property
     def text(self) -> str:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -43,7 +44,8 @@ def embed_views(config: ConfigDict, model: Model, records: Sequence[Record]) -> 
     """
     task = Nene(override(config, {"nene.order_loss": "hard", "nene.order_share": 1.0}))
     drawn = (task.example(record, random.Random(record.id)) for record in records)
-    examples = [example for example in drawn if example.views and all(example.views)]
+    trimmed = (replace(example, views=example.views[: len(VIEWS)]) for example in drawn)
+    examples = [example for example in trimmed if example.views and all(example.views)]
     if not examples:
         raise UserError("the views need a record with two supporting facts and another sentence")
     return Embeddings(

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from mhr import runtime
 from mhr.config import flatten
 from mhr.data import files
+from mhr.data.contexts import gold_context
 from mhr.data.records import Record
 from mhr.data.text import normalize_answer
 from mhr.evaluation import causes
@@ -23,7 +24,7 @@ from mhr.stopping import failing_together
 from mhr.storage.files import write_json
 from mhr.storage.formats import FORMAT_1_VALUES
 from mhr.storage.writes import unless_read_only
-from mhr.tasks.catalog import make_task
+from mhr.tasks.catalog import config_for_model, make_task
 from mhr.tasks.task import Row, Task
 from mhr.training.saved import Checkpointed, Model
 
@@ -50,6 +51,7 @@ def evaluate(
     no `parent`, or it is read-only. Every host calls this, and gets the same result.
     """
     with failing_together("opening the task and the model"):
+        config = config_for_model(config, model.task_weight_names)
         task = make_task(config)
         code = causes.MHR_SOURCE, causes.task_source(config.task)
         weights = model.identity, causes.tokenizer_and_config(model)
@@ -67,6 +69,8 @@ def evaluate(
     rows = ModelRunner(config, model, task)(task.evaluate, records)
     generated = any(record.generated for record in records)
     facts = {"step": step, "generated": generated, "inputs": inputs, "settings": settings}
+    if given := gold_context(config.data.context):
+        facts["given"] = given
 
     def score() -> dict[str, Any]:
         if isinstance(model, Checkpointed) and model.run.answers.exists():

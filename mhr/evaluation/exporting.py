@@ -25,6 +25,7 @@ from mhr.storage.files import read_json, write_json
 from mhr.storage.run_folder import FORMAT, Manifest
 from mhr.tasks.catalog import BUILT_IN, built_in_base, make_task
 from mhr.tasks.examples import Example
+from mhr.tasks.head.network import HEAD_PREFIX
 from mhr.training.saved import Checkpointed
 
 _ABOUT_THE_DATA = ("data", "cwq", "retrieval")
@@ -74,15 +75,25 @@ def describe_needs(manifest: Manifest) -> Iterator[str]:
         yield from _describe_prompts(example)
     else:
         yield "Its prompts cannot be shown for a made-up record: see the task's code."
-    if built_in_base(config.task) == "nene" and config.nene.cues:
+    if (
+        built_in_base(config.task) == "nene"
+        and config.nene.cues
+        and config.nene.ranker == "generate"
+    ):
         yield "The words in brackets, such as `(opening)`, come from the function `find_cues`."
     if manifest.escape:
         yield (
             "Characters that the vocabulary lacks, and `|`, are escaped with `|` in inputs and "
             f"outputs (scheme {manifest.escape}): see the class `Tokenizer`."
         )
-    if manifest.own_weights:
-        names = ", ".join(map(code_span, manifest.own_weights))
+    others = [name for name in manifest.own_weights if not name.startswith(HEAD_PREFIX)]
+    if others != manifest.own_weights:
+        yield (
+            f"Sentences are selected by a head on the encoder, whose weights are in "
+            f"`{TASK_WEIGHTS}`: see the function `select_evidence`."
+        )
+    if others:
+        names = ", ".join(map(code_span, others))
         yield f"The task's own weights are in `{TASK_WEIGHTS}`: {names}."
 
 

@@ -1,6 +1,7 @@
 """The one place where evaluation, prediction and export open a model and read its weights."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from mhr.storage.run_folder import RunFolder
 from mhr.tasks.task import Task
 from mhr.training.saved import Checkpointed, Model, load_weights, open_model
 
+_log = logging.getLogger(__name__)
+
 
 def open_on_all_hosts(name: PathLike, step: str | int = "best") -> Model:
     """As `open_model`, but the leader says which step is best or latest, since that can change."""
@@ -28,7 +31,10 @@ def open_on_all_hosts(name: PathLike, step: str | int = "best") -> Model:
     if step in ("best", "latest"):
         step = runtime.on_leader(lambda: run.find_steps(step)[0] if run.exists() else step)
     with failing_together("opening a model"):
-        return open_model(name, step)
+        model = open_model(name, step)
+        if isinstance(model, Checkpointed) and (shortfall := run.shortfall(model.step)):
+            _log.warning("%s: %s", run, shortfall)
+        return model
 
 
 class ModelRunner:

@@ -10,6 +10,7 @@ import jinja2
 
 import mhr
 from mhr.config import PATH_KEYS, flatten
+from mhr.data.contexts import gold_context
 from mhr.data.records import Answer, Paragraph, Record
 from mhr.evaluation.public_text import code_span, source_names, without_folders
 from mhr.storage.files import read_json
@@ -48,6 +49,7 @@ class _Evaluation(NamedTuple):
 
     data: str
     context: str
+    given: str  # What that context gives away of the labels.
     records: int | None
     generated: bool
     changed: dict[str, Any]  # The settings that were not the run's.
@@ -86,6 +88,7 @@ def render(model: Checkpointed, needs: list[str], program: Program) -> str:
         base_is_on_hub=base == config.model.name and bool(re.fullmatch(r"\w[\w./-]*", base)),
         own_task=None if config.task in BUILT_IN else source_names(config.task),
         program=program,
+        gives_evidence=config.qa.evidence,
         segments=[example.segments[index] for index in example.targets[0].attends],
         prefix=example.targets[0].prefix,
         needs=needs,
@@ -95,6 +98,7 @@ def render(model: Checkpointed, needs: list[str], program: Program) -> str:
         step=model.step,
         headline=task.headline,
         valid_score=model.run.progress(model.step)["score"],
+        shortfall=model.run.shortfall(model.step),
         evaluations=list(_evaluations(model, settings)),
     )
 
@@ -117,6 +121,7 @@ def _evaluations(model: Checkpointed, trained: Mapping[str, Any]) -> Iterator[_E
         yield _Evaluation(
             data=source_names(data),
             context=context,
+            given=gold_context(context),
             records=result.get("count"),
             generated=result["generated"],
             changed=changed,

@@ -15,7 +15,7 @@ from mhr.evaluation.loading import ModelRunner, open_on_all_hosts
 from mhr.inference.model import LoadedModel
 from mhr.models.pretrained import Pretrained
 from mhr.storage.paths import PathLike
-from mhr.tasks.catalog import BUILT_IN, built_in_base, make_task
+from mhr.tasks.catalog import BUILT_IN, built_in_base, config_for_model, make_task
 from mhr.tasks.examples import Prompt, Segment
 from mhr.tasks.task import Row
 from mhr.training.saved import Model, trained_config
@@ -58,7 +58,13 @@ class Predictor:
             if self.trained_task in (CONFIGS[task], None):
                 anew = {k: v for k, v in flatten(stock).items() if _is_set_anew(k)}
                 config = override(trained, anew)
-        self.config = override(config, {**overrides, "data.context": "all"})
+        config = override(config, {**overrides, "data.context": "all"})
+        self.config = config_for_model(config, self.saved.task_weight_names)
+        if config.qa.evidence and not self.config.qa.evidence:
+            raise UserError(
+                f"{model} has no sentence head, so it can give no evidence. "
+                "`mhr train --config=qa:evidence` trains one"
+            )
         self._task: Any = None if task == "text" else make_task(self.config)
         if self._task and not hasattr(self._task, "predict"):
             raise UserError(

@@ -58,6 +58,7 @@ class CellScorer:
             return None
         scores = {key: value for key, value in result.items() if isinstance(value, float)}
         kept = {key: result.get(key) for key in ("intervals", "folder")}
+        kept |= {"given": result["given"]} if "given" in result else {}
         return axes | {"step": step, "count": result.get("count")} | scores | kept
 
     def _load(self, config_json: str) -> tuple[Sequence[Record], ConfigDict]:

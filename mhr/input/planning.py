@@ -68,7 +68,10 @@ class BatchShape(NamedTuple):
             rows = standard_size(needed, 1)
         target = _doubled(self.target, lengths.target[index])
         views = _doubled(self.views or 8, lengths.views[index]) if lengths.views[index] else 0
-        return BatchShape(1, rows, length, target, self.examples, max(views, self.views))
+        views = max(views, self.views)
+        # A loss holds something for each view of each example, whether it is there or not.
+        examples = max(self.examples * max(self.views, 8) // max(views, 8), 1)
+        return BatchShape(1, rows, length, target, examples, views)
 
     def for_leftovers(self) -> "BatchShape":
         """About a third of the size, so that a few examples too many do not cost a whole one."""

@@ -116,7 +116,8 @@ class ShapeSearch:
         usual = np.quantile(longest, 0.99, method="lower")
         lengths = {round_up(usual * factor, multiple) for factor in (1, 1.15, 1.5, 2)}
         lengths.add(round_up(min(longest.max(), 2 * usual), multiple))
-        views = round_up(np.quantile([update.views.max() for update in updates], 0.9), 8)
+        # Spare views cost little, and an example with too many would cost a compilation.
+        views = round_up(np.quantile([update.views.max() for update in updates], 0.9) * 1.5, 8)
         size = len(updates[0].source) // self._shards  # A shard's examples.
         counts = {
             *range(1, min(size, 8)),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mhr.data import fields
-from mhr.data.records import Record, SentenceId
+from mhr.data.records import Paragraph, Record, SentenceId
 from mhr.metrics.answers import Overlap
 from mhr.metrics.statistics import Row
 
@@ -21,12 +21,23 @@ class NamedSentence(NamedTuple):
     number: int  # Its index in the paragraph.
 
 
-def selection_fields(key: str, record: Record, sentences: Sequence[SentenceId]) -> dict[str, Any]:
+def selection_fields(
+    key: str, paragraphs: Sequence[Paragraph], sentences: Sequence[SentenceId]
+) -> dict[str, Any]:
     """The two fields, `key` and `key_paragraphs`, that name these sentences in a row."""
     return {
-        key: [[record.paragraphs[p].title, s] for p, s in sentences],
+        key: [[paragraphs[p].title, s] for p, s in sentences],
         f"{key}_paragraphs": [p for p, _ in sentences],
     }
+
+
+def evidence_fields(
+    paragraphs: Sequence[Paragraph], selected: Sequence[SentenceId], probabilities: Sequence[float]
+) -> dict[str, Any]:
+    """The fields of a prediction's evidence. A ranker that generates has no probabilities."""
+    row = selection_fields("selected", paragraphs, selected)
+    row["sentences"] = [paragraphs[p].sentences[s] for p, s in selected]
+    return row | ({"probabilities": list(probabilities)} if probabilities else {})
 
 
 def sentence_sets(row: Row, *keys: str) -> list[set[NamedSentence]]:

@@ -66,6 +66,7 @@ class RunFolder:
         self.evaluations = self.path / "eval"
         self.answers = self.path / "answers.json"
         self.seeds = self.path / "seeds.json"
+        self.start_scores = self.path / "start_scores.json"
         self.verbalized = self.path / "verbalized.json"
         self.weights_only = self.path / "weights_only.json"
         self.saved_marker = self.path / "saved.json"
@@ -73,6 +74,7 @@ class RunFolder:
         self.training_paths = (  # What training writes, replaces or deletes.
             *(self._manifest, self.checkpoints, self.model, self.metrics, self.answers),
             *(self.seeds, self.verbalized, self.weights_only, self.saved_marker),
+            self.start_scores,
         )
         # Rows that are logged, and not yet in metrics.jsonl. A checkpoint keeps them meanwhile.
         self.unwritten_rows: list[dict[str, Any]] = []
@@ -168,6 +170,21 @@ class RunFolder:
         """What a checkpoint holds beside its arrays."""
         file = self._progress_file(step)
         return read_with_retries(file, lambda: read_json(file))
+
+    def start_score(self) -> float | None:
+        """The validation score of the model that the run began from. Format 1 kept none."""
+        file = self.start_scores
+        return read_with_retries(file, lambda: read_json(file)["score"] if file.exists() else None)
+
+    def shortfall(self, step: int) -> str:
+        """A sentence which says that this step did not beat the starting model, or else ""."""
+        start, score = self.start_score(), self.progress(step)["score"]
+        if start is None or score is None or score > start:
+            return ""
+        return (
+            f"Training did not beat the starting model: on the validation records, step {step} "
+            f"scores {score:.2f}, and the model that the run began from scores {start:.2f}."
+        )
 
     def amend_progress(self, progress: Mapping[str, Any]) -> None:
         """Replaces a checkpoint's progress, and leaves its arrays alone."""

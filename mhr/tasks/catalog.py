@@ -1,9 +1,13 @@
 """Finds the task that a config names."""
 
+from collections.abc import Iterable
+
 from ml_collections import ConfigDict
 
+from mhr.config import override
 from mhr.errors import UserError
 from mhr.plugins import load_object
+from mhr.tasks.head.network import HEAD_PREFIX
 from mhr.tasks.task import Task
 
 BUILT_IN = {
@@ -16,6 +20,17 @@ BUILT_IN = {
 def make_task(config: ConfigDict) -> Task:
     """An instance of the class that `config.task` names."""
     return _task_class(config.task)(config)
+
+
+def config_for_model(config: ConfigDict, task_weight_names: Iterable[str]) -> ConfigDict:
+    """The config with which a model that has these weights of a task can predict as it is.
+
+    A sentence head that was never trained would select at random. So without one, NENE ranks by
+    generating, and QA reads all of its context.
+    """
+    if any(name.startswith(HEAD_PREFIX) for name in task_weight_names):
+        return config
+    return override(config, {"nene.ranker": "generate", "qa.evidence": False})
 
 
 def built_in_base(task: str) -> str | None:

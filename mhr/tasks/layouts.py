@@ -15,6 +15,7 @@ from mhr.data.text import holds_answer
 from mhr.metrics.answers import join_answers
 from mhr.tasks.cues import CUES, find_cues, given_sentence, quoted_answers
 from mhr.tasks.examples import Prompt, Segment, View
+from mhr.tasks.head.candidates import Candidates, Piece, one_segment_each
 
 RANK = "select relevant document indexes:"
 GENERATE = "generate question:"
@@ -28,7 +29,8 @@ class Layout(abc.ABC):
     """One record in one order. It never looks at the supporting facts or at the question."""
 
     ranker: Prompt
-    labels: dict[SentenceId, str]  # What the ranker writes to name each sentence.
+    pieces: tuple[Piece, ...]  # Where each title and sentence is in the ranker's segments.
+    labels: dict[SentenceId, str]  # What a ranker that generates writes to name each sentence.
 
     def __init__(self, record: Record, config: ConfigDict, rng: random.Random | None) -> None:
         """With `rng`, the documents are shuffled."""
@@ -42,12 +44,17 @@ class Layout(abc.ABC):
         if rng:
             rng.shuffle(self.sentences)
         rules = config.nene.rules
-        self._given, answers = given_sentence(record, rules), quoted_answers(record, rules)
+        self.given, answers = given_sentence(record, rules), quoted_answers(record, rules)
         self._places = []
         for p, paragraph in enumerate(record.paragraphs):
-            holds = p == self._given[0] if self._given else holds_answer(paragraph.text, answers)
+            holds = p == self.given[0] if self.given else holds_answer(paragraph.text, answers)
             self._places.append((holds, paragraph.title, paragraph.sentences))
         self._cues = find_cues(record, rules) if config.nene.cues else {}
+
+    @property
+    def candidates(self) -> Candidates:
+        """What the sentence head chooses among."""
+        return Candidates(self.ranker.segments, self.pieces, self._cues)
 
     @property
     def ranker_limit(self) -> int:
@@ -79,12 +86,12 @@ class Layout(abc.ABC):
         """
         by_key = {_key(label): sentence for sentence, label in self.labels.items()}
         named = {by_key[key] for key in self._keys(text) if key in by_key}
-        return self._canonical(named | {self._given} if self._given else named)
+        return self.canonical(named | {self.given} if self.given else named)
 
     def _keys(self, text: str) -> Iterable[str]:
         return map(_key, text.split(";"))
 
-    def _canonical(self, selected: Collection[SentenceId]) -> list[SentenceId]:
+    def canonical(self, selected: Collection[SentenceId]) -> list[SentenceId]:
         """An order that depends on the texts alone, with the answer's paragraph last."""
         return sorted(selected, key=lambda sentence: (self._places[sentence[0]], sentence))
 
@@ -96,17 +103,27 @@ class Layout(abc.ABC):
         cues = " ".join(self._cues.get(sentence, ()))
         return f"[{number}] " + f"({cues}) " * bool(cues) + self._text(sentence)
 
-    def _listed(self, sentences: Sequence[SentenceId], numbered: bool = False) -> tuple[str, ...]:
-        """The sentences, with a title wherever the paragraph changes."""
+    def _with_titles(self, sentences: Iterable[SentenceId]) -> list[tuple[int, int | None]]:
+        """The sentences, and wherever the paragraph changes its title, whose sentence is None."""
         titled = self.config.nene.shuffle == "paragraphs"
-        pieces, previous = [], None
-        for number, sentence in enumerate(sentences, 1):
-            title = self.record.paragraphs[sentence[0]].title
-            if titled and title and sentence[0] != previous:
-                pieces.append(f"{title}:")
-            pieces.append(self._with_number(sentence, number) if numbered else self._text(sentence))
-            previous = sentence[0]
-        return tuple(pieces)
+        listed: list[tuple[int, int | None]] = []
+        for p, run in itertools.groupby(sentences, lambda sentence: sentence[0]):
+            if titled and self.record.paragraphs[p].title:
+                listed.append((p, None))
+            listed += run
+        return listed
+
+    def _listed(self, sentences: Sequence[SentenceId], numbered: bool = False) -> tuple[str, ...]:
+        """The text of each of `_with_titles`."""
+        texts, numbers = [], itertools.count(1)
+        for p, s in self._with_titles(sentences):
+            if s is None:
+                texts.append(f"{self.record.paragraphs[p].title}:")
+            elif numbered:
+                texts.append(self._with_number((p, s), next(numbers)))
+            else:
+                texts.append(self._text((p, s)))
+        return tuple(texts)
 
     def _head(self, task: str) -> str:
         return f"{task} answer: {self.answer}, context:"
@@ -126,6 +143,11 @@ class Joint(Layout):
             (rng or random.Random(record.id)).shuffle(self.order)
         self.labels = {sentence: f"{n};" for n, sentence in enumerate(self.order, 1)}
         self.ranker = self._ranker([self._numbered(self.order)], prefix="indexes:")
+        listed = enumerate(self._with_titles(self.order))
+        pieces = (Piece(p, s, 0, place) for place, (p, s) in listed)
+        self.pieces = tuple(
+            sorted(pieces, key=lambda x: (x.paragraph, x.sentence is not None, x.sentence))
+        )
 
     def _numbered(self, sentences: Collection[SentenceId]) -> Segment:
         listed = self._listed([s for s in self.order if s in sentences], numbered=True)
@@ -134,7 +156,7 @@ class Joint(Layout):
     def generator(self, selected: Collection[SentenceId]) -> Prompt:
         rest = ("documents:", *self._listed(self.order)) if self.config.nene.documents else ()
         return Prompt(
-            (Segment(self._head(GENERATE), self._listed(self._canonical(selected)) + rest),)
+            (Segment(self._head(GENERATE), self._listed(self.canonical(selected)) + rest),)
         )
 
     def selection_text(self, selected: Collection[SentenceId]) -> str:
@@ -164,24 +186,35 @@ class Set(Layout):
         titles = [paragraph.title.replace(";", ",") for paragraph in record.paragraphs]
         counts = collections.Counter[str]()  # Paragraphs of one title share a run of numbers.
         numbers = {}
-        for sentence in self._canonical(list(itertools.chain(*self.sentences))):
+        for sentence in self.canonical(list(itertools.chain(*self.sentences))):
             counts[key := _key(titles[sentence[0]])] += 1
             numbers[sentence] = counts[key]
         self.labels = {s: f"{titles[s[0]]} [{n}];".lstrip() for s, n in numbers.items()}
         if config.nene.cues:  # The ranker first says what kind of sentence it wants, then which.
             for sentence, label in self.labels.items():
                 self.labels[sentence] = f"{' '.join(self._cues.get(sentence, ['other']))}: {label}"
-        self.paragraphs = [
-            Segment(
-                f"answer: {self.answer}, title: {titles[sentences[0][0]]}, context:",
-                tuple(self._with_number(sentence, numbers[sentence]) for sentence in sentences),
+        order = [sentences[0][0] for sentences in self.sentences]
+        if config.nene.ranker == "head":  # It is told the numbers and the cues apart from the text.
+            head = f"answer: {self.answer}, context:"
+            shown = ((p, record.paragraphs[p]) for p in order)
+            self.paragraphs, self.pieces, _ = one_segment_each(head, shown)
+        else:
+            self.paragraphs = tuple(
+                Segment(
+                    f"answer: {self.answer}, title: {titles[p]}, context:",
+                    tuple(self._with_number(sentence, numbers[sentence]) for sentence in sentences),
+                )
+                for p, sentences in zip(order, self.sentences, strict=True)
             )
-            for sentences in self.sentences
-        ]
+            self.pieces = tuple(
+                Piece(*sentence, segment, place)
+                for segment, sentences in enumerate(self.sentences)
+                for place, sentence in enumerate(sentences)
+            )
         self.ranker = self._ranker(self.paragraphs, prefix="select:")
 
     def _chosen(self, selected: Collection[SentenceId]) -> Segment:
-        return Segment(self._head(GENERATE), self._listed(self._canonical(selected)))
+        return Segment(self._head(GENERATE), self._listed(self.canonical(selected)))
 
     def generator(self, selected: Collection[SentenceId]) -> Prompt:
         rest = self.paragraphs if self.config.nene.documents else ()
@@ -189,7 +222,7 @@ class Set(Layout):
 
     def selection_text(self, selected: Collection[SentenceId]) -> str:
         # What is easier to find comes first, and leads to the rest: by cue, then by paragraph.
-        runs = itertools.groupby(self._canonical(selected), lambda sentence: sentence[0])
+        runs = itertools.groupby(self.canonical(selected), lambda sentence: sentence[0])
         ordered = [s for run in reversed([list(r) for _, r in runs]) for s in run]
         ordered.sort(key=lambda s: [cue not in self._cues.get(s, ()) for cue in CUES])
         return " ".join(self.labels[sentence] for sentence in ordered)
@@ -198,11 +231,7 @@ class Set(Layout):
         self, segments: list[Segment], anchor: list[SentenceId], negatives: list[list[SentenceId]]
     ) -> list[View]:
         indexes = [segments.index(paragraph) for paragraph in self.paragraphs]
-        places = {
-            sentence: (index, piece)
-            for index, paragraph in zip(indexes, self.sentences, strict=True)
-            for piece, sentence in enumerate(paragraph)
-        }
+        places = {(p, s): (indexes[n], place) for p, s, n, place in self.pieces if s is not None}
         pooled = [tuple(places[s] for s in sentences) for sentences in (places, *negatives)]
         return [((segments.index(self._chosen(anchor)), None),), *pooled]
 

@@ -74,6 +74,12 @@ def _means(batch: Batch, states: Array, in_view: Array) -> tuple[Array, Array]:
     return sums / jnp.maximum(counts, 1)[..., None], counts > 0
 
 
+def centred(vectors: Array, present: Array) -> Array:
+    """Vectors [..., n, width], less the mean of those that are `present` [..., n]."""
+    shares = present / jnp.maximum(present.sum(-1, keepdims=True), 1)
+    return vectors - (shares[..., None] * vectors).sum(-2, keepdims=True)
+
+
 def cosine_distance(a: Array, b: Array) -> Array:
     """1 - cos(a, b) along the last axis, with a finite gradient at a zero vector."""
     a, b = (x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-16) for x in (a, b))

@@ -16,16 +16,28 @@ from mhr.data.records import Record, SentenceId
 from mhr.errors import UserError
 from mhr.inference.model import LoadedModel
 from mhr.inference.prompts import Encoded
-from mhr.metrics.evidence import selection_fields
+from mhr.metrics.evidence import evidence_fields, selection_fields
+from mhr.tasks.chunks import in_chunks
 from mhr.tasks.cues import answer_is_absent
 from mhr.tasks.examples import Prompt
+from mhr.tasks.head.candidates import PREDICTING, check_sizes
+from mhr.tasks.head.selection import select_evidence
 from mhr.tasks.layouts import LAYOUTS, Layout
 from mhr.tasks.task import Row
 
-CHUNK_CHARACTERS = 2_000_000
-"""So much text is ranked and then asked about, while its encoder states are held."""
-
 _log = logging.getLogger(__name__)
+
+_Choice = tuple[list[SentenceId], list[float]]
+"""The sentences that a ranker chose, and their probabilities if it has any."""
+
+
+class _Ranked(NamedTuple):
+    """A record after the ranker has read it."""
+
+    layout: Layout
+    chosen: list[SentenceId]
+    probabilities: list[float]
+    ask: Callable[[Collection[SentenceId]], Prompt]  # The generator's prompt for any selection.
 
 
 class QuestionWriter:
@@ -35,6 +47,11 @@ class QuestionWriter:
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
+
+    @property
+    def has_head(self) -> bool:
+        """Whether the sentence head ranks, and not the decoder."""
+        return self.config.nene.ranker == "head"
 
     def layout(self, record: Record, rng: random.Random | None = None) -> Layout:
         """The record's prompts. With `rng`, its documents are shuffled."""
@@ -57,7 +74,9 @@ class QuestionWriter:
     def _rows(
         self, records: Sequence[Record], model: LoadedModel, variants: Sequence[str]
     ) -> list[Row]:
-        chunks = _chunks(records)
+        if self.has_head:
+            check_sizes(records, PREDICTING)
+        chunks = in_chunks(records)
         return [row for chunk in chunks for row in self._chunk_rows(chunk, model, variants)]
 
     def _chunk_rows(
@@ -66,10 +85,10 @@ class QuestionWriter:
         """Ranks, then asks. A variant asks again with another S, or in another order."""
         layouts = [self.layout(record) for record in records]
         rows, jobs = [], []
-        for record, (layout, chosen, ask) in zip(records, _ranked(layouts, model), strict=True):
+        for layout, chosen, probabilities, ask in self._ranked(layouts, model):
+            record = layout.record
             row: Row = {"id": record.id, "prediction": "", "answer": layout.answer}
-            row |= selection_fields("selected", record, chosen)
-            row["sentences"] = [record.paragraphs[p].sentences[s] for p, s in chosen]
+            row |= evidence_fields(record.paragraphs, chosen, probabilities)
             if answer_is_absent(record):
                 row["answer_absent"] = True
             rows.append(row)
@@ -78,8 +97,10 @@ class QuestionWriter:
                 jobs.append((row, f"{variant}_prediction", ask(other)))
         if "shuffled" in variants:
             layouts = [self.layout(r, random.Random(f"shuffled {r.id}")) for r in records]
-            for row, (layout, chosen, ask) in zip(rows, _ranked(layouts, model), strict=True):
-                row |= selection_fields("shuffled_selected", layout.record, chosen)
+            for row, (layout, chosen, _, ask) in zip(
+                rows, self._ranked(layouts, model), strict=True
+            ):
+                row |= selection_fields("shuffled_selected", layout.record.paragraphs, chosen)
                 jobs.append((row, "shuffled_prediction", ask(chosen)))
 
         texts = model.generate([prompt for _, _, prompt in jobs], "asking")
@@ -91,26 +112,33 @@ class QuestionWriter:
             rows = [row | {"samples": samples} for row, samples in zip(rows, drawn, strict=True)]
         return rows
 
+    def _ranked(self, layouts: list[Layout], model: LoadedModel) -> Iterator[_Ranked]:
+        """The ranker's input is encoded once, and a generator that reads it takes those states."""
+        rank = _rank_by_head if self.has_head else _rank_by_decoder
+        inputs, choices = rank(layouts, model)
+        for layout, encoded, choice in zip(layouts, inputs, choices, strict=True):
+            yield _Ranked(layout, *choice, functools.partial(_generator_prompt, layout, encoded))
 
-class _Ranked(NamedTuple):
-    """A record after the ranker has read it."""
 
-    layout: Layout
-    chosen: list[SentenceId]
-    ask: Callable[[Collection[SentenceId]], Prompt]  # The generator's prompt for any selection.
+def _rank_by_head(layouts: list[Layout], model: LoadedModel) -> tuple[list[Encoded], list[_Choice]]:
+    candidates = [layout.candidates for layout in layouts]
+    inputs = model.encode([each.segments for each in candidates], "reading")
+    selections = select_evidence(model, candidates, inputs, [layout.given for layout in layouts])
+    choices = []
+    for layout, selection in zip(layouts, selections, strict=True):
+        chosen = layout.canonical(selection.sentences)
+        choices.append((chosen, selection.probabilities(chosen)))
+    return inputs, choices
 
 
-def _ranked(layouts: list[Layout], model: LoadedModel) -> Iterator[_Ranked]:
-    """The ranker's input is encoded once, and a generator that reads it too takes those states."""
+def _rank_by_decoder(
+    layouts: list[Layout], model: LoadedModel
+) -> tuple[list[Encoded], list[_Choice]]:
     inputs = model.encode([layout.ranker.segments for layout in layouts], "reading")
-    pairs = list(zip(layouts, inputs, strict=True))
-    prompts = [_reusing(encoded, layout.ranker) for layout, encoded in pairs]
+    prompts = list(map(_reusing, inputs, (layout.ranker for layout in layouts)))
     limit = max(layout.ranker_limit for layout in layouts)
     texts = model.generate(prompts, "ranking", limit=limit, greedy=True)
-    for (layout, encoded), text in zip(pairs, texts, strict=True):
-        yield _Ranked(
-            layout, layout.parse(text), functools.partial(_generator_prompt, layout, encoded)
-        )
+    return inputs, [(layout.parse(text), []) for layout, text in zip(layouts, texts, strict=True)]
 
 
 def _generator_prompt(layout: Layout, encoded: Encoded, selected: Collection[SentenceId]) -> Prompt:
@@ -134,12 +162,3 @@ def _other_selections(
         yield "random", random.Random(record.id).sample(sorted(layout.labels), size)
     if "empty" in variants:
         yield "empty", ()
-
-
-def _chunks(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
-    start = size = 0
-    for end, record in enumerate(records, 1):
-        size += sum(len(paragraph.text) for paragraph in record.paragraphs)
-        if size > CHUNK_CHARACTERS or end == len(records):
-            yield records[start:end]
-            start, size = end, 0

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from mhr.data.records import Answer, Paragraph, Record
+from mhr.data.records import Answer, Paragraph, Record, SentenceId
 from mhr.data.stand_ins import StandIn
 
 
@@ -16,12 +16,14 @@ class Question:
     text: str
     answers: tuple[Answer, ...]
     paragraphs: tuple[Paragraph, ...]
+    supporting: tuple[SentenceId, ...] = ()  # Among those paragraphs.
 
 
 def whole(record: Record) -> Question:
     """The record's own question."""
     kind = "single" if record.single_hop else "multi"
-    return Question(record.id, kind, record.question, record.answers, record.paragraphs)
+    context = record.paragraphs, record.supporting
+    return Question(record.id, kind, record.question, record.answers, *context)
 
 
 def hops(record: Record, context: str) -> list[Question]:
@@ -29,9 +31,11 @@ def hops(record: Record, context: str) -> list[Question]:
     one that must not depend on labels."""
     questions = []
     for index, hop in enumerate(record.hops):
-        own = tuple(record.paragraphs[p] for p in hop.evidence if context != "all")
+        shown = hop.evidence if hop.evidence and context != "all" else range(len(record.paragraphs))
+        paragraphs = tuple(record.paragraphs[p] for p in shown)
+        supporting = tuple((shown.index(p), s) for p, s in record.supporting if p in hop.evidence)
         name, text = f"{record.id}/hop{index + 1}", record.hop_question(index)
-        questions.append(Question(name, "single", text, hop.answers, own or record.paragraphs))
+        questions.append(Question(name, "single", text, hop.answers, paragraphs, supporting))
     return questions
 
 
@@ -58,7 +62,7 @@ def _own(record: Record, context: str) -> Iterator[Question]:
     for q, sparql in with_queries(record, context):
         yield q
         if sparql:
-            yield Question(f"{q.id}/sparql", f"{q.kind}_sparql", sparql, q.answers, q.paragraphs)
+            yield replace(q, id=f"{q.id}/sparql", kind=f"{q.kind}_sparql", text=sparql)
     if len(record.hops) > 1:
         text = " ".join(hop.with_placeholders for hop in record.hops)
-        yield Question(f"{record.id}/concat", "concat", text, record.answers, record.paragraphs)
+        yield replace(whole(record), id=f"{record.id}/concat", kind="concat", text=text)

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from mhr import runtime
 from mhr.config import override
+from mhr.data.contexts import gold_context
 from mhr.data.records import Record
 from mhr.data.sources import fingerprint
 from mhr.errors import UserError
@@ -19,7 +20,9 @@ from mhr.inference.job import InferenceJob
 from mhr.models.coverage import warn_of_missing_characters
 from mhr.models.seq2seq import Weights
 from mhr.stopping import deferring_stop
+from mhr.storage.files import write_json
 from mhr.storage.run_folder import Manifest, RunFolder
+from mhr.tasks.catalog import config_for_model, make_task
 from mhr.tasks.task import Task
 from mhr.training.checkpoints import Checkpoints
 from mhr.training.claim import Claim
@@ -126,6 +129,8 @@ class TrainingJob:
                 return checkpoints.save(state.checkpoint_items, reached)
 
             runtime.on_leader(lambda: tracker.start(manifest, rows_until(run, start)))
+            if not start:
+                self._validate_first_model(state)
             _log.info(
                 "Steps %d to %d, of %d examples each; an epoch is %.1f steps",
                 *(start + 1, end, self._config.train.batch_size, self._epoch_steps),
@@ -184,12 +189,16 @@ class TrainingJob:
         epochs = math.ceil(LEAST_STEPS_BETWEEN_VALIDATIONS / self._epoch_steps)
         return math.ceil(epochs * self._epoch_steps)
 
-    def _validate(self, weights: Weights, step: int) -> dict[str, float]:
+    def _validate_first_model(self, state: TrainState) -> None:
+        """As `mhr eval` would score it, which is without any head that the run has just added."""
+        task = make_task(config_for_model(self._task.config, self._first_model.task_weight_names))
+        scores = self._validate(state.all_weights, 0, task)
+        runtime.on_leader(lambda: write_json(self._run.start_scores, scores))
+
+    def _validate(self, weights: Weights, step: int, task: Task | None = None) -> dict[str, float]:
         """The task's headline scores by greedy decoding, and their mean as "score"."""
-        task, config = (
-            self._task,
-            override(self._config, {"model.dtype": self._setup.choices.dtype}),
-        )
+        task = task or self._task
+        config = override(self._config, {"model.dtype": self._setup.choices.dtype})
         job = InferenceJob(config, self._description, self._setup.task_weights)
         model = job.use(weights, greedy=True)
         rows = job.split_by_host(
@@ -199,5 +208,6 @@ class TrainingJob:
         headline = {key: scores[key] for key in task.headline if key in scores}
         headline["score"] = sum(headline.values()) / len(headline)
         shown = ", ".join(f"{key} {value:.2f}" for key, value in headline.items())
-        _log.info("step %d, validation: %s", step, shown)
+        given = gold_context(task.config.data.context)
+        _log.info("step %d, validation%s: %s", step, given and f" given {given}", shown)
         return headline

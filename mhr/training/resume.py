@@ -36,7 +36,8 @@ SOURCES = (
 
 FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "base": {"model.dtype": "bfloat16"},
-    "nene": {"decode.max_new_tokens": 64, "decode.no_repeat": 4},
+    "nene": {"decode.max_new_tokens": 64, "decode.no_repeat": 4, "train.learning_rate": 1e-3}
+    | {"nene.documents": True, "nene.order_loss": "hard"},
 }
 """What shipped configs set in format 1, for keys whose default has changed since."""
 

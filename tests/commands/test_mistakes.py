@@ -62,7 +62,10 @@ def test_a_flag_error_does_not_wait_for_jax():
     assert imported.strip() == b"False"
 
 
-@pytest.mark.parametrize("spec", [*shipped(), "qa:paper", "qa:rag", "qa:prompts", "nene:paper"])
+@pytest.mark.parametrize(
+    "spec",
+    [*shipped(), "qa:paper", "qa:rag", "qa:prompts", "qa:evidence", "nene:paper", "nene:generate"],
+)
 def test_every_shipped_config_and_cell_loads(spec):
     grid = read_grid(spec, (), ())
     assert all(load_config(spec, cell).is_locked for cell in grid.train + grid.eval)

@@ -64,7 +64,7 @@ def test_eval(mhr, run, small):
 
 
 def test_nene_from_training_to_questions_about_plain_documents(mhr, small, tmp_path):
-    keys = small | {"nene.encoder": "set", "nene.controls": True, "nene.order_share": 1.0}
+    keys = small | {"nene.encoder": "set", "nene.controls": True, "nene.order_loss": "hard"}
     keys |= {"train.steps": 2, "decode.beams": 1}
     result = mhr("train", "--config=nene", f"--workdir={tmp_path / 'w'}", *flags(keys))
     assert {"bleu4", "oracle_bleu4", "random_bleu4", "ranker_f1"} <= result.keys()

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from mhr.commands.export import export
+from mhr.commands.train import train
 from mhr.config import load_config
 from mhr.storage.run_folder import RunFolder
 
@@ -31,11 +32,21 @@ def qa_export(trained, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def nene_export(trained, small, tmp_path_factory):
-    """The same weights with the default NENE's config. They are nearly random, so that the outputs
+def generating_export(trained, small, tmp_path_factory):
+    """The same weights with the config `nene:generate`. They are nearly random, so that the outputs
     vary. test_tutorial.py has a NENE that was trained."""
     folder = tmp_path_factory.mktemp("nene")
     run = RunFolder(shutil.copytree(trained, folder / "run"))
-    run.write(replace(run.read(), config=load_config("nene", small)))
+    run.write(replace(run.read(), config=load_config("nene:generate", small)))
     export(run.path, folder / "export")
+    return folder / "export"
+
+
+@pytest.fixture(scope="session")
+def nene_export(small, tmp_path_factory):
+    """The export of the default NENE after one small step, so that its outputs vary too."""
+    folder = tmp_path_factory.mktemp("head")
+    keys = {"train.steps": 1, "train.learning_rate": 1e-5, "data.eval": ""}
+    train(load_config("nene", small | keys), folder / "run")
+    export(folder / "run", folder / "export")
     return folder / "export"

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from mhr.commands.predict import predict
 from mhr.data.files import write_jsonl
 from tests.kit import read_jsonl
@@ -48,6 +50,12 @@ def import_standalone(folder, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     spec.loader.exec_module(module)
     return module
+
+
+def approximately(rows):
+    """Equal to rows with the same texts and selections, whose probabilities may round otherwise."""
+    inexact = ("probabilities", "score")
+    return [row | {k: pytest.approx(row[k], abs=2e-4) for k in inexact if k in row} for row in rows]
 
 
 def mhr_rows(task, model, records, folder, overrides=None):

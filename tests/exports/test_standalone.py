@@ -16,7 +16,14 @@ from mhr.inference import loops
 from mhr.inference.model import LoadedModel
 from mhr.models.pretrained import Pretrained, write_pretrained
 from mhr.training.saved import open_model
-from tests.exports.programs import card_of, import_standalone, mhr_rows, program_in, run_without_mhr
+from tests.exports.programs import (
+    approximately,
+    card_of,
+    import_standalone,
+    mhr_rows,
+    program_in,
+    run_without_mhr,
+)
 from tests.fixtures.format_1 import unpack
 from tests.kit import FULL, read_jsonl, reference, weights_of
 
@@ -48,7 +55,7 @@ def records(world):
 
 def assert_same_and_varied(rows, expected):
     """A tiny model with nearly random weights writes nonsense, which follows its input closely."""
-    assert rows == expected
+    assert rows == approximately(expected)
     assert len({row["prediction"] for row in rows} - {""}) > len(rows) / 2
 
 
@@ -64,7 +71,11 @@ def with_settings(export, folder, **sections):
 
 @pytest.mark.parametrize(
     ("task", "fixture", "function"),
-    [("qa", "qa_export", "answer_questions"), ("qg", "nene_export", "write_questions")],
+    [
+        ("qa", "qa_export", "answer_questions"),
+        ("qg", "nene_export", "write_questions"),
+        ("qg", "generating_export", "write_questions"),
+    ],
 )
 def test_the_cards_program_gives_mhrs_rows_without_mhr(
     request, records, tmp_path, task, fixture, function
@@ -113,10 +124,10 @@ def test_loops_are_broken_as_mhr_breaks_them(qa_export, records, tmp_path, monke
 
 
 def test_bart_with_beams_long_inputs_and_the_joint_encoder(
-    nene_export, tiny, records, tmp_path, monkeypatch
+    generating_export, tiny, records, tmp_path, monkeypatch
 ):
     export = with_settings(
-        nene_export,
+        generating_export,
         tmp_path / "export",
         model={"max_input_length": 96},
         decode={"beams": 3, "length_penalty": 2.0, "no_repeat": 2},

@@ -12,7 +12,9 @@ from tests.kit import Bench, reference
 
 @pytest.fixture(scope="module", params=["joint", "set"])
 def made(request, tiny, world):
-    bench = Bench(tiny["t5"], "nene", {"nene.encoder": request.param, "nene.order_share": 1.0})
+    bench = Bench(
+        tiny["t5"], "nene:generate", {"nene.encoder": request.param, "nene.order_share": 1.0}
+    )
     unlabelled = dataclasses.replace(world[3], supporting=())
     without_loss = override(bench.config, {"nene.order_loss": "none"})
     return bench, embed_views(without_loss, bench.model, [unlabelled, *world[:3]])

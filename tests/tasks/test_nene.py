@@ -36,11 +36,11 @@ ENCODERS = pytest.mark.parametrize("encoder", ["joint", "set"])
 
 
 def layout(encoder, record=RECORD, rng=None):
-    return LAYOUTS[encoder](record, load_config("nene"), rng)
+    return LAYOUTS[encoder](record, load_config("nene:generate"), rng)
 
 
 def test_the_published_prompts():
-    task = Nene(load_config("nene", {"nene.encoder": "joint", "nene.cues": False}))
+    task = Nene(load_config("nene:generate", {"nene.encoder": "joint", "nene.cues": False}))
     example = task.example(replace(RECORD, paragraphs=RECORD.paragraphs[:2]), None)
     assert [segment.text for segment in example.segments] == [
         "generate question: answer: Oslo, context: A; B: By Ann. Ann: Born in Oslo. "
@@ -118,7 +118,7 @@ def test_documents_are_shuffled_afresh():
 def test_supporting_facts_reach_only_the_oracle(encoder):
     def prompts(record):
         seen = []
-        task = Nene(load_config("nene", {"nene.encoder": encoder}))
+        task = Nene(load_config("nene:generate", {"nene.encoder": encoder}))
         model = Scripted(lambda asked, *_, **__: seen.extend(asked) or ["1; opening: Ann [1];"])
         task.validation_rows([record], model)
         return [
@@ -131,7 +131,7 @@ def test_supporting_facts_reach_only_the_oracle(encoder):
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_no_order_of_paragraphs_changes_the_set_encoders_logits(tiny, world, family):
-    bench = Bench(tiny[family], "nene", {"nene.encoder": "set", "nene.order_loss": "none"})
+    bench = Bench(tiny[family], "nene:generate", {"nene.encoder": "set", "nene.order_loss": "none"})
 
     @jax.jit
     def logits(batch):

@@ -50,7 +50,9 @@ def test_yes_and_no_are_not_looked_for(answer):
     paragraph = Paragraph("Song", ("It is a song.", "It reached No. 3, yes."))
     record = Record("r", answers=(Answer(answer),), paragraphs=(paragraph,))
     assert find_cues(record) == {(0, 0): ["opening"]}
-    assert "answer_absent" not in Nene(load_config("nene")).predict([record], writing(""))[0]
+    assert (
+        "answer_absent" not in Nene(load_config("nene:generate")).predict([record], writing(""))[0]
+    )
     assert answer_cues(replace(record, answers=(Answer("No. 3"),))) == [(0, 1)]
 
 
@@ -67,7 +69,7 @@ def test_a_paragraph_takes_no_cue_from_another_of_its_title():
 
 
 def test_the_ranker_gets_no_credit_for_another_paragraph_of_the_title():
-    task = Nene(load_config("nene", {"nene.encoder": "joint", "nene.controls": True}))
+    task = Nene(load_config("nene:generate", {"nene.encoder": "joint", "nene.controls": True}))
     (right,), (wrong,) = (task.evaluate([NAMESAKES], writing(text)) for text in ("1; 4;", "1; 2;"))
     assert (
         sorted(right["selected"]) == sorted(wrong["selected"]) == [["Long Canal", 0], ["Velm", 0]]
@@ -76,7 +78,7 @@ def test_the_ranker_gets_no_credit_for_another_paragraph_of_the_title():
     assert [task.score([row], meteor=False)["ranker_f1"] for row in (right, wrong)] == [100, 50]
 
 
-@pytest.mark.parametrize("config", ["nene", "nene:paper"])
+@pytest.mark.parametrize("config", ["nene:generate", "nene:paper"])
 def test_the_given_occurrence_of_the_answer_counts(config):
     records = [replace(TWICE, answer_place=place) for place in [(0, 0, 13), (0, 2, 18), None]]
     assert list(map(answer_cues, records)) == [[(0, 0)], [(0, 2)], [(0, 0), (0, 2)]]
@@ -85,7 +87,10 @@ def test_the_given_occurrence_of_the_answer_counts(config):
 
 
 def test_absent_answers_are_counted(caplog):
-    task, records = Nene(load_config("nene")), [TWICE, replace(TWICE, answers=(Answer("190"),))]
+    task, records = (
+        Nene(load_config("nene:generate")),
+        [TWICE, replace(TWICE, answers=(Answer("190"),))],
+    )
     with caplog.at_level(logging.WARNING):
         rows = task.predict(records, writing(""))
     assert [row.get("answer_absent") for row in rows] == [None, True]
@@ -98,7 +103,7 @@ def test_absent_answers_are_counted(caplog):
 def test_the_ranker_has_room_to_name_every_sentence(tiny, family, title):
     paragraphs = tuple(Paragraph(f"{title * 3} {n}", ("One.", "Two.", "Three.")) for n in range(12))
     record, limits = replace(TWICE, paragraphs=paragraphs), []
-    layout = LAYOUTS["set"](record, load_config("nene"), None)
+    layout = LAYOUTS["set"](record, load_config("nene:generate"), None)
     tokenizer = Tokenizer(Pretrained(tiny[family]).description.tokenizer)
     (tokens,) = tokenizer.encode([" " + layout.selection_text(layout.labels)])
 
@@ -106,13 +111,13 @@ def test_the_ranker_has_room_to_name_every_sentence(tiny, family, title):
         limits.append(limit)
         return tokenizer.decode([tokens[:limit]])
 
-    (row,) = Nene(load_config("nene")).predict([record], Scripted(generate))
+    (row,) = Nene(load_config("nene:generate")).predict([record], Scripted(generate))
     assert 256 < len(tokens) + 2 <= limits[0]
     assert len(row["selected"]) == 36
 
 
 def test_a_model_of_format_1_is_prompted_as_it_was_trained():
-    saved = load_config("nene").to_dict()
+    saved = load_config("nene:generate").to_dict()
     del saved["nene"]["rules"]
     config = saved_config(saved)
     placed = LAYOUTS["set"](replace(TWICE, answer_place=(0, 2, 18)), config, None)

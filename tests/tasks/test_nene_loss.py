@@ -14,7 +14,9 @@ def test_the_combined_loss_is_the_papers(tiny, world, family):
     import torch.nn.functional as F
 
     bench = Bench(
-        tiny[family], "nene", {"nene.encoder": "joint", "nene.alpha": 0.7, "nene.order_share": 1.0}
+        tiny[family],
+        "nene:generate",
+        {"nene.encoder": "joint", "nene.alpha": 0.7, "nene.order_share": 1.0},
     )
     examples = bench.examples(world[:4])
 
@@ -52,7 +54,7 @@ def test_the_combined_loss_is_the_papers(tiny, world, family):
 
 def test_a_targets_source_is_pooled_apart_from_other_examples(tiny, world):
     """The states here are the tokens' own numbers, so each mean is known."""
-    bench = Bench(tiny["t5"], "nene")
+    bench = Bench(tiny["t5"], "nene:generate")
     examples = bench.examples(world[:3])
     examples[1] = replace(examples[1], targets=examples[1].targets[:1])
     ((_, batch),) = bench.update(examples, (1, 8, 320, 320, 4)).batches
@@ -66,6 +68,16 @@ def test_a_targets_source_is_pooled_apart_from_other_examples(tiny, world):
     assert sorted(pooled[present][:, 0].tolist()) == pytest.approx(sorted(expected))
 
 
+def test_centring_leaves_the_triplet_blind_to_what_the_views_share():
+    views = np.float32([[1, 0], [1, 0], [-2, 0], [9, 9]])  # The last is absent.
+    present = np.array([True, True, True, False])
+    for shared, plain in ((0, 0.0), (100, 1.0)):
+        moved = views + np.float32([0, shared])
+        for vectors, expected in ((moved, plain), (losses.centred(moved, present), 0.0)):
+            loss = losses.triplet_loss(vectors[0], vectors[1], vectors[2:], present[2:], 1.0)
+            assert loss == pytest.approx(expected, abs=1e-3)
+
+
 def test_triplet_loss_on_known_vectors():
     anchor, positive = np.float32([1, 0]), np.float32([0, 2])
     negatives = np.float32([[3, 0], [-1, 0]])  # Distances 0 and 2, against the positive's 1.
@@ -76,7 +88,9 @@ def test_triplet_loss_on_known_vectors():
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_bfloat16_follows_float32(tiny, world, family):
-    exact, fast = (Bench(tiny[family], "nene", {"model.dtype": d}) for d in ("float32", "bfloat16"))
+    exact, fast = (
+        Bench(tiny[family], "nene:generate", {"model.dtype": d}) for d in ("float32", "bfloat16")
+    )
     examples = exact.examples(world[:4])
     (expected, true_terms), (gradients, terms) = (
         bench.gradients(examples, (1, 8, 320, 160, 4)) for bench in (exact, fast)

@@ -20,7 +20,7 @@ from mhr.models.mesh import make_mesh
 from mhr.training.optimizers import learning_rate, make_optimizer
 from tests.kit import Bench, collectives, relative_error, worst_error
 
-EVERY_VIEW = {"nene.order_share": 1.0}
+EVERY_VIEW = {"nene.order_share": 1.0, "nene.order_loss": "hard", "nene.documents": True}
 
 
 def assert_same(actual, expected):
@@ -28,9 +28,11 @@ def assert_same(actual, expected):
     assert worst_error(actual[0], expected[0]) < 1e-4
 
 
-@pytest.mark.parametrize(("family", "encoder"), [("t5", "joint"), ("bart", "set")])
-def test_packing_accumulation_and_remat_change_nothing(tiny, world, family, encoder):
-    overrides = EVERY_VIEW | {"nene.encoder": encoder}
+@pytest.mark.parametrize(
+    ("family", "encoder", "ranker"), [("t5", "joint", "generate"), ("bart", "set", "head")]
+)
+def test_packing_accumulation_and_remat_change_nothing(tiny, world, family, encoder, ranker):
+    overrides = EVERY_VIEW | {"nene.encoder": encoder, "nene.ranker": ranker}
     bench = Bench(tiny[family], "nene", overrides)
     examples = bench.examples(world[:6])
     one_batch, one_example = (1, 12, 512, 512, 6), (1, 5, 256, 96, 1)

@@ -43,15 +43,16 @@ def version(path: PathLike) -> tuple[int, int]:
     return local.st_size, local.st_mtime_ns
 
 
-def index_folder(source: str, shards: Sequence[PathLike], root: str) -> Path:
-    """The local folder for what is derived from these files. Older versions are removed."""
+def index_folder(source: str, shards: Sequence[PathLike], root: str, *causes: str) -> Path:
+    """The local folder for what is derived from these files, and from any other `causes`. Older
+    versions are removed."""
     if in_bucket(root):
         raise UserError(f"retrieval.index is {root}; an index is mapped into memory, so is local.")
     base = Path(root).expanduser() if root else cache_folder("retrieval")
     place = source if in_bucket(source) else os.path.realpath(os.path.expanduser(source))
     name = re.sub(r"[*?[\]]", "_", epath.Path(source).name)
     home = base / f"{name}-{digest(place)}"
-    folder = home / f"version-{digest(FORMAT, *map(version, shards))}"
+    folder = home / f"version-{digest(FORMAT, *map(version, shards), *causes)}"
     if not folder.is_dir():
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -161,3 +162,4 @@ class Ranking(NamedTuple):
     passages: Passages
     numbers: Mapping[str, Iterable[int]]  # Each question's passages, best first.
     folder: Path  # Where to keep what is worked out from this ranking.
+    sources: Callable[[], Passages] | None = None  # Their titles say where each passage is.

@@ -15,20 +15,21 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from mhr.data import fields, files
+from mhr.data.documents import (
+    MAX_CHARACTERS,
+    TEXT_SUFFIXES,
+    read_documents,
+    short_runs,
+    split_paragraph,
+)
 from mhr.data.paths import is_path
 from mhr.data.readers.columns import FIELD_NAMES
 from mhr.data.readers.layouts import PLAIN, layout_of
 from mhr.data.records import Paragraph, Record
 from mhr.data.retrieval import store
-from mhr.data.sentences import split_sentences
 from mhr.data.sources import load_records
 from mhr.data.text import words
 from mhr.errors import UserError
-
-MAX_CHARACTERS = 2_000
-"""A longer paragraph is cut between its sentences."""
-
-TEXT_SUFFIXES = (".txt", ".md")
 
 Found = Iterator[tuple[str, Paragraph]]
 """Each paragraph with where it is, such as "wiki.tsv, line 3"."""
@@ -102,17 +103,10 @@ class Documents:
                 yield where, Paragraph(paragraph.title, sentences)
 
     def _runs(self, paragraph: Paragraph) -> Iterator[tuple[str, ...]]:
-        run: list[str] = []
-        for sentence in filter(None, map(_one_line, paragraph.sentences)):
-            if len(sentence) > MAX_CHARACTERS:
-                self.left_out["overlong_sentences"] += 1
-                continue
-            if sum(map(len, run)) + len(sentence) > MAX_CHARACTERS:
-                yield tuple(run)
-                run = []
-            run.append(sentence)
-        if run:
-            yield tuple(run)
+        sentences = list(filter(None, map(_one_line, paragraph.sentences)))
+        if overlong := sum(len(sentence) > MAX_CHARACTERS for sentence in sentences):
+            self.left_out["overlong_sentences"] += overlong
+        return short_runs(sentence for sentence in sentences if len(sentence) <= MAX_CHARACTERS)
 
     def _stored(self, found: Found) -> Iterator[tuple[str, str]]:
         for number, (where, paragraph) in enumerate(found):
@@ -127,7 +121,8 @@ def _read(source: str, config: ConfigDict) -> Found:
         return _of_dataset(source, source, config)
     path = epath.Path(source)
     if path.is_dir():
-        return _of_folder(path, config.data.encoding, config.data.language)
+        paragraphs = read_documents(path, config.data.encoding, config.data.language)
+        return ((paragraph.source, paragraph) for paragraph in paragraphs)
     if path.suffix.lower() in TEXT_SUFFIXES:
         raise UserError(f"{source} is one document, and links need several: give its folder")
     for position, values in itertools.islice(files.read_rows(source, config.data.encoding), 1):
@@ -146,26 +141,8 @@ def _of_dataset(source: str, name: str, config: ConfigDict) -> Found:
 def _of_corpus(path: epath.Path, encoding: str, language: str) -> Found:
     for position, row in files.read_rows(path, encoding, store.TEXT_NAMES):
         title, text = store.title_and_text(row, f"{path}, {position}")
-        yield f"{path.name}, {position}", _paragraph(title, text, language)
-
-
-def _of_folder(folder: epath.Path, encoding: str, language: str, prefix: str = "") -> Found:
-    """A file's name is its title, and a blank line ends a paragraph."""
-    for path in sorted(folder.iterdir(), key=lambda path: path.name):
-        if path.name.startswith("."):
-            continue
-        if path.is_dir():
-            yield from _of_folder(path, encoding, language, f"{prefix}{path.name}/")
-        elif path.suffix.lower() in TEXT_SUFFIXES:
-            lines = enumerate(files.read_lines(path, encoding), 1)
-            for _, block in itertools.groupby(lines, lambda line: bool(line[1].strip())):
-                numbers, texts = zip(*block, strict=True)
-                paragraph = _paragraph(path.stem.replace("_", " "), " ".join(texts), language)
-                yield f"{prefix}{path.name}, line {numbers[0]}", paragraph
-
-
-def _paragraph(title: str, text: str, language: str) -> Paragraph:
-    return Paragraph(title.strip(), tuple(split_sentences(_one_line(text), language)))
+        paragraph = split_paragraph(title, text, f"{path.name}, {position}", language)
+        yield paragraph.source, paragraph
 
 
 def _gold(record: Record) -> list[Paragraph]:

@@ -11,6 +11,7 @@ from etils import epath
 
 from mhr.config import flatten
 from mhr.data import files
+from mhr.data.contexts import gold_context
 from mhr.errors import UserError
 from mhr.storage.run_folder import RunFolder
 
@@ -18,7 +19,10 @@ T = TypeVar("T")
 
 SEEDS = ("seed", "trained.seed")
 _GENERATED = " (generated data)"
-_LOSS = ("nene.order_loss", "nene.order_share", "nene.alpha", "nene.beta", "nene.margin")
+_LOSS = (
+    *("nene.order_loss", "nene.order_share", "nene.alpha"),
+    *("nene.beta", "nene.margin", "nene.centred"),
+)
 _TRAINING = ("train.", "data.train", "data.valid", "model.dropout", "qa.setting", *_LOSS)
 STAND_IN_KEYS = {"qa.verbalizer": "sparql_nl", "qa.synthesized": "synthesized"}
 STAND_IN_KEYS |= {"qa.graph": "sparql_swap", "qa.swaps": "sparql_swap"}
@@ -76,7 +80,9 @@ class Evaluation(Named):
         return ("qa" if "buckets" in self.scores else "qg") if summarized else ""
 
     def name(self, without: str = "") -> str:
-        return super().name(without) + _GENERATED * bool(self.scores.get("generated"))
+        given = gold_context(self.settings["data.context"])
+        notes = f" (given {given})" * bool(given) + _GENERATED * bool(self.scores.get("generated"))
+        return super().name(without) + notes
 
     def rows(self) -> list[dict[str, Any]]:
         path = self.folder / "predictions.jsonl"

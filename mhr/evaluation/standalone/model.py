@@ -95,6 +95,30 @@ class ExportedModel:
         outputs = [self._write(prompt, strategy, limit, break_loops) for prompt in prompts]
         return self.tokenizer.decode(outputs)
 
+    def score(
+        self, prompts: Sequence[Prompt], texts: Sequence[str], title: str = ""
+    ) -> list[float]:
+        """The log-probability of each text given its prompt, of the tokens that training scores."""
+        return list(map(self._score, prompts, texts))
+
+    @torch.inference_mode()
+    def _score(self, prompt: Prompt, text: str) -> float:
+        ((prefix, tokens),) = self._prompts.parts([(prompt.prefix, text)])
+        labels = torch.tensor(
+            [*self._begin, *prefix, *tokens, self._end], device=self.network.device
+        )
+        logits = self.network(encoder_outputs=(self._states(prompt),), labels=labels[None]).logits[
+            0
+        ]
+        losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+        return -float(losses.sum() - losses[len(self._begin) :][: len(prefix)].sum())
+
+    def _states(self, prompt: Prompt) -> torch.Tensor:
+        """All that the decoder attends to [1, tokens, width]."""
+        new = self._encode(prompt.segments) if prompt.segments else None
+        parts: list[Any] = [new, prompt.encoded]
+        return torch.cat([part.tensor for part in parts if part])[None]
+
     @torch.inference_mode()
     def _encode(self, segments: Sequence[Segment]) -> EncodedSegments:
         windows, encoder = self._prompts.windows(segments), self.network.get_encoder()
@@ -111,9 +135,7 @@ class ExportedModel:
         self, prompt: Prompt, strategy: Strategy, limit: int, break_loops: bool
     ) -> list[int]:
         """The output's tokens, without the prefix and the end token."""
-        new = self._encode(prompt.segments) if prompt.segments else None
-        parts: list[Any] = [new, prompt.encoded]
-        states = torch.cat([part.tensor for part in parts if part])[None]
+        states = self._states(prompt)
         ((prefix, *labels),) = self._prompts.parts([(prompt.prefix, *(prompt.labels or ()))])
         limit += len(prefix)
         limit = min(limit, self._max_length or limit)
