@@ -127,7 +127,8 @@ def collectives(compiled):
 
 
 def relative_error(actual, expected):
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+    error = float(np.linalg.norm(actual - expected))
+    return error and error / float(np.linalg.norm(expected))
 
 
 def worst_error(actual, expected):

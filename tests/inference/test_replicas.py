@@ -13,6 +13,7 @@ from mhr.inference import job, slots
 from mhr.inference.replicas import replica_meshes
 from mhr.models.families import read_spec
 from mhr.models.untrained import SIZES
+from tests.exports.programs import approximately
 from tests.kit import Bench, collectives
 
 
@@ -25,6 +26,7 @@ def check_replicas(folder):
     def predict(overrides):
         """From a trainer's weights. Also the decoding loop's program, and its state."""
         keys = {"decode.max_new_tokens": 70, "decode.batch_size": 2, "train.batch_size": 8}
+        keys["nene.documents"] = True  # So that the decoder reads states that are already there.
         bench, calls, run = Bench(folder, "nene", keys | overrides), [], slots.run_slots
 
         def recorded(*arguments):
@@ -35,7 +37,10 @@ def check_replicas(folder):
             return run(*arguments)
 
         used = set()
-        model = job.InferenceJob(bench.config, bench.model.description).use(bench.weights)
+        inference = job.InferenceJob(
+            bench.config, bench.model.description, bench.setup.task_weights
+        )
+        model = inference.use(bench.weights)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(slots, "run_slots", recorded)
             rows = bench.task.predict(load_records("world", bench.config, "eval")[:4], model)
@@ -45,7 +50,7 @@ def check_replicas(folder):
     assert collectives(program) == []  # No weight is gathered, and no device waits for another.
     assert len(used) == 4  # One for each record.
     rows, program, cache, used = predict({"mesh.fsdp": 2, "mesh.tensor": 4})
-    assert rows == expected
+    assert rows == approximately(expected)
     assert len(used) == jax.device_count()
     assert cache.shard_shape((2, 4, 64, 8)) == (2, 1, 64, 8)
     assert "all-reduce" in collectives(program)

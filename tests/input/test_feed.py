@@ -193,6 +193,7 @@ def test_worker_processes_make_the_same_arrays(tiny, world):
 def test_a_tasks_labels_and_any_number_of_views_reach_the_batch(tiny, world):
     class Labelled(Nene):
         example_fields, view_fields = ("weight",), ("gold",)
+        has_head = False
 
         def example(self, item, rng):
             words = tuple(f"w{n}" for n in range(41))
@@ -204,7 +205,7 @@ def test_a_tasks_labels_and_any_number_of_views_reach_the_batch(tiny, world):
 
     (update,) = make_feed(tiny["t5"], world, kind=Labelled, size=1).updates(0, 1, SHAPE)
     ((_, batch),) = update.batches
-    assert batch.fields["weight"][0].tolist() == [0.5, 0, 0, 0]
+    assert batch.fields["weight"][0].tolist() == [0.5]  # More views leave room for fewer examples.
     assert np.flatnonzero(batch.fields["gold"][0, 0]).tolist() == list(range(0, 41, 3))
     means, present = losses.pool(batch, np.float32(batch.source.positions).reshape(1, -1, 1))
     assert np.flatnonzero(present[0, 0]).tolist() == list(range(41))

@@ -182,11 +182,12 @@ def compare_meshes(folder):
     """Runs in a process that has 8 simulated devices."""
 
     def results(overrides):
-        keys = LORA | {"nene.order_share": 1.0} | overrides
+        keys = LORA | {"nene.order_loss": "hard"} | overrides
         bench = Bench(folder, "nene", keys)
         records = load_records("world", bench.config, "eval")[:8]
         gradients = bench.gradients(bench.examples(records), (1, 3, 256, 128, 2))
-        validating = InferenceJob(bench.config, bench.model.description).use(bench.weights)
+        inference = InferenceJob(bench.config, bench.model.description, bench.setup.task_weights)
+        validating = inference.use(bench.weights)
         assert validating.weights.keys() == bench.weights.keys()
         return gradients, jax.device_get(bench.generate(1).weights), bench.setup.base.sha256
 

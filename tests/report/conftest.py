@@ -111,7 +111,7 @@ def output(tmp_path_factory):
                 qa_rows(*hops, lambda n: n < 3, prefix="m"), 20, {"data.eval": "/d/$mu_$.json"}
             )
     for loss, skill in [("hard", 9), ("none", 6)]:
-        run = Run(root / loss, "nene", {"nene.order_loss": loss, "data.context": "all"})
+        run = Run(root / loss, "nene:generate", {"nene.order_loss": loss, "data.context": "all"})
         for count in (0, 4):
             run.score(qg_rows(skill - count), 20, {"nene.distractors": count})
     report([str(root / name) for name in ("qa", "hard", "none")], str(root / "out"))

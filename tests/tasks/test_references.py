@@ -8,7 +8,7 @@ from mhr.data.records import Answer
 from tests.kit import Bench
 
 
-@pytest.mark.parametrize("config", ["qa", "nene"])
+@pytest.mark.parametrize("config", ["qa", "nene:generate"])
 def test_references_do_not_pass_through_the_tokenizer(tiny, world, config):
     text = "Which  {東京} ship?"
     bench = Bench(tiny["t5"], config, stock=True)

@@ -22,9 +22,10 @@ def config(small):
 
 
 def script_scores(monkeypatch, by_step):
-    monkeypatch.setattr(
-        "mhr.training.job.TrainingJob._validate", lambda _, __, step: {"score": by_step[step]}
-    )
+    def validate(job, weights, step, task=None):
+        return {"score": by_step[step] if step else 0.0}
+
+    monkeypatch.setattr("mhr.training.job.TrainingJob._validate", validate)
 
 
 def train_until_stopped(config, run, step):

@@ -40,11 +40,13 @@ def lowered_text(mesh, platform, compiled, *arguments):
 
 def step_texts(mesh, spec, kernels, platform):
     config = load_config("nene", {"train.remat": mesh.shape["fsdp"] > 1})
-    state = abstract_state(spec, {}, config.train, mesh)
-    step = TrainStep(
-        make_task(config), MemoryBudget.of(config, spec, kernels, state, 2**34), mesh, state
+    config.nene.order_loss = "hard"
+    task = make_task(config)
+    state = abstract_state(
+        spec, task.new_weights(spec, np.random.default_rng(0)), config.train, mesh
     )
-    traced = step.trace(BatchShape(1, 2, 640, 128, 2, 8))
+    step = TrainStep(task, MemoryBudget.of(config, spec, kernels, state, 2**34), mesh, state)
+    traced = step.trace(BatchShape(1, 2, 640, 128, 2, 24))
     return [each.lower(lowering_platforms=(platform,)).as_text() for each in traced.values()]
 
 

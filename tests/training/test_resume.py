@@ -93,7 +93,7 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, config):
 
 
 def test_the_latest_and_the_best_are_kept(tmp_path, config, monkeypatch):
-    scores = iter([1.0, 9.0, 2.0, 3.0, 4.0, 5.0])
+    scores = iter([0.0, 1.0, 9.0, 2.0, 3.0, 4.0, 5.0])
     monkeypatch.setattr(
         "mhr.training.job.TrainingJob._validate", lambda *_: {"score": next(scores)}
     )
