@@ -55,7 +55,7 @@ def distinct_copies(records, count):
 def play_host(flags, chips, workers):
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     keys = {"data.eval": flags.data, "data.context": "paragraphs", "model.name": flags.model}
-    config = load_config("nene", keys | {"train.batch_size": chips * EXAMPLES_A_CHIP})
+    config = load_config("nene:generate", keys | {"train.batch_size": chips * EXAMPLES_A_CHIP})
     records = distinct_copies(load_inputs(config, ["eval"])[0].eval, RECORDS)
     description, hosts = Pretrained(flags.model).description, chips // CHIPS_A_HOST
     share = HostShare(tuple(range(CHIPS_A_HOST)), chips)

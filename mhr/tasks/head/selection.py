@@ -90,7 +90,7 @@ def pool_pieces(head: Head, candidates: Candidates, encoded: Encoded) -> Pooled:
 
     structure, shape = candidates.structure(), (len(candidates.paragraphs), TITLE_TOKENS)
     places, in_title = np.zeros(shape, int), np.zeros(shape, bool)
-    for n in np.flatnonzero(structure.position == 0):
+    for n in np.flatnonzero(structure.position == 0).tolist():
         tokens = np.arange(spans[n].start, spans[n].stop)[:TITLE_TOKENS]
         slots = structure.paragraph[n] - 1, slice(len(tokens))
         places[slots], in_title[slots] = tokens, True
