@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from etils import epath
-
 from mhr.data import fields, files, paths, tables
 from mhr.data.fields import Row
 from mhr.errors import UserError
@@ -75,7 +73,7 @@ def write_submission(path: PathLike, rows: Iterable[Mapping[str, Any]]) -> None:
     answers, facts = {}, {}
     for row in rows:
         answers[row["id"]], facts[row["id"]] = row["prediction"], row.get("selected", [])
-    write_json(epath.Path(path), {"answer": answers, "sp": facts})
+    write_json(path, {"answer": answers, "sp": facts})
 
 
 def parse_facts(value: Any) -> Facts:

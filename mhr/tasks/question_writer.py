@@ -115,30 +115,30 @@ class QuestionWriter:
     def _ranked(self, layouts: list[Layout], model: LoadedModel) -> Iterator[_Ranked]:
         """The ranker's input is encoded once, and a generator that reads it takes those states."""
         rank = _rank_by_head if self.has_head else _rank_by_decoder
-        inputs, choices = rank(layouts, model)
+        inputs = model.encode([layout.ranker.segments for layout in layouts], "reading")
+        choices = rank(layouts, inputs, model)
         for layout, encoded, choice in zip(layouts, inputs, choices, strict=True):
             yield _Ranked(layout, *choice, functools.partial(_generator_prompt, layout, encoded))
 
 
-def _rank_by_head(layouts: list[Layout], model: LoadedModel) -> tuple[list[Encoded], list[_Choice]]:
+def _rank_by_head(
+    layouts: list[Layout], inputs: list[Encoded], model: LoadedModel
+) -> Iterator[_Choice]:
     candidates = [layout.candidates for layout in layouts]
-    inputs = model.encode([each.segments for each in candidates], "reading")
     selections = select_evidence(model, candidates, inputs, [layout.given for layout in layouts])
-    choices = []
     for layout, selection in zip(layouts, selections, strict=True):
         chosen = layout.canonical(selection.sentences)
-        choices.append((chosen, selection.probabilities(chosen)))
-    return inputs, choices
+        yield chosen, selection.probabilities(chosen)
 
 
 def _rank_by_decoder(
-    layouts: list[Layout], model: LoadedModel
-) -> tuple[list[Encoded], list[_Choice]]:
-    inputs = model.encode([layout.ranker.segments for layout in layouts], "reading")
+    layouts: list[Layout], inputs: list[Encoded], model: LoadedModel
+) -> Iterator[_Choice]:
     prompts = list(map(_reusing, inputs, (layout.ranker for layout in layouts)))
     limit = max(layout.ranker_limit for layout in layouts)
     texts = model.generate(prompts, "ranking", limit=limit, greedy=True)
-    return inputs, [(layout.parse(text), []) for layout, text in zip(layouts, texts, strict=True)]
+    for layout, text in zip(layouts, texts, strict=True):
+        yield layout.parse(text), []
 
 
 def _generator_prompt(layout: Layout, encoded: Encoded, selected: Collection[SentenceId]) -> Prompt:

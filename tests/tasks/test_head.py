@@ -45,8 +45,9 @@ def logits_of(bench, model, record):
     candidates = bench.task.layout(record).candidates
     (encoded,) = model.encode([candidates.segments])
     head = network.head_weights({name: np.asarray(x) for name, x in model.weights.items()})
-    pooled, count = selection.pool_pieces(head, candidates, encoded), len(candidates.paragraphs)
-    context = network.read_context(head, pooled, candidates.structure())
+    structure, count = candidates.structure(), len(candidates.paragraphs)
+    pooled = selection.pool_pieces(head, candidates, structure, encoded)
+    context = network.read_context(head, pooled, structure)
     found = {}
     for a, b in zip(*np.triu_indices(count), strict=True):
         logits, _ = network.sentence_odds(head, context, a * count + b)

@@ -12,7 +12,7 @@ from mhr.data.records import SentenceId
 from mhr.inference.model import LoadedModel
 from mhr.inference.prompts import Encoded
 from mhr.models.prompts import FRAME
-from mhr.tasks.head.candidates import Candidates
+from mhr.tasks.head.candidates import Candidates, Structure
 from mhr.tasks.head.network import (
     HEAD_PREFIX,
     RULED_OUT,
@@ -61,7 +61,7 @@ def _select(
     head: Head, candidates: Candidates, encoded: Encoded, required: SentenceId | None
 ) -> Selection:
     structure = candidates.structure()
-    context = read_context(head, pool_pieces(head, candidates, encoded), structure)
+    context = read_context(head, pool_pieces(head, candidates, structure, encoded), structure)
     pair_logits = context.pair_logits
     if required:
         holds = np.array(candidates.paragraphs) == required[0]
@@ -81,14 +81,16 @@ def _select(
     return Selection(sentences, float(1 / np.exp(pair_logits - pair_logits.max()).sum()))
 
 
-def pool_pieces(head: Head, candidates: Candidates, encoded: Encoded) -> Pooled:
+def pool_pieces(
+    head: Head, candidates: Candidates, structure: Structure, encoded: Encoded
+) -> Pooled:
     """What `read_context` takes, from the states of the candidates' segments."""
     states, spans = _piece_states(candidates, encoded)
     gates, values = factors(head, states)
     sums = np.stack([gates[span].T @ values[span] for span in spans])
     directions = unit_vectors(values[:, 1:] - mean_state(sums))
 
-    structure, shape = candidates.structure(), (len(candidates.paragraphs), TITLE_TOKENS)
+    shape = len(candidates.paragraphs), TITLE_TOKENS
     places, in_title = np.zeros(shape, int), np.zeros(shape, bool)
     for n in np.flatnonzero(structure.position == 0).tolist():
         tokens = np.arange(spans[n].start, spans[n].stop)[:TITLE_TOKENS]
